@@ -1,0 +1,44 @@
+# shellcheck shell=bash
+# What the stages share. Source it from the repository root.
+set -euo pipefail
+
+export CI=true
+export CCL_CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/ccl
+mkdir -p "$CCL_CACHE"
+
+as_root() {
+    if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# need_apt PACKAGE...: installs the Debian packages that are missing.
+need_apt() {
+    local package missing=()
+    for package; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    as_root apt-get -qq update
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get -qq -o DPkg::Lock::Timeout=300 install --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# need_pip NAME REQUIREMENT...: keeps a virtual environment with these in $CCL_CACHE/NAME.
+need_pip() {
+    local home=$CCL_CACHE/$1
+    shift
+    [[ $(cat "$home/.installed" 2>/dev/null) != "$*" ]] || return 0
+    python3 -m venv --clear "$home"
+    "$home/bin/pip" install --quiet --disable-pip-version-check "$@"
+    echo "$*" >"$home/.installed"
+}
+
+# need_conda NAME PACKAGE...: keeps a conda-forge environment with these in $CCL_CACHE/NAME.
+need_conda() {
+    local home=$CCL_CACHE/$1
+    shift
+    [[ $(cat "$home/.installed" 2>/dev/null) != "$*" ]] || return 0
+    command -v micromamba >/dev/null || { echo "this stage needs micromamba on PATH" >&2; return 1; }
+    rm -rf "$home"
+    micromamba create --quiet --yes --prefix "$home" --channel conda-forge "$@"
+    echo "$*" >"$home/.installed"
+}
