@@ -1,0 +1,52 @@
+//! Development tasks, run as `cargo xtask TASK`.
+
+mod sim;
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+
+/// Development tasks of ccl.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run a command with the simulated GPU in place of the CUDA driver
+    Sim {
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// Run a command in virtual hosts joined by Soft-RoCE
+    #[command(disable_help_flag = true)]
+    Lab {
+        /// Arguments of tools/lab/roce-lab
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Sim { command } => sim::run(&command[0], &command[1..]),
+        Task::Lab { arguments } => {
+            exec(Command::new(repository().join("tools/lab/roce-lab")).args(arguments))
+        }
+    }
+}
+
+/// The root of the source tree.
+fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .ancestors()
+        .nth(2)
+        .expect("this package lies in tools/xtask")
+}
+
+/// Replaces this process, so that signals and the exit status are the command's own.
+fn exec(command: &mut Command) -> Result<()> {
+    Err(command.exec()).with_context(|| format!("cannot run {}", command.get_program().display()))
+}
