@@ -1,7 +1,13 @@
-//! The parts of ccl that know no socket and no driver.
+//! The parts of ccl that know no network and no driver.
 //!
-//! Programs use the `ccl` library instead. This crate is for those who write a transport.
+//! Programs use the `ccl` library instead. This crate is for those who write a [`transport`].
 
+#[doc(hidden)]
+pub mod algorithm;
+pub mod call;
 pub mod element;
 #[doc(hidden)]
+pub mod plan;
+#[doc(hidden)]
 pub mod reduce;
+pub mod transport;

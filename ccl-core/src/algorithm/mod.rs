@@ -1,0 +1,1 @@
+//! Algorithms: pure functions from a call and a topology to a plan.

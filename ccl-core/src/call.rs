@@ -1,0 +1,243 @@
+//! What a call asks for, and the signature by which ranks check that they ask for the same.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::element::{DataType, Op};
+
+/// The most ranks that a communicator can have.
+pub const MAX_RANKS: usize = 1 << 14;
+
+/// A kind of call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Collective {
+    AllReduce,
+    ReduceScatter,
+    AllGather,
+    AllToAll,
+    AllToAllUneven,
+    Broadcast,
+    Reduce,
+    Gather,
+    Scatter,
+    Barrier,
+    /// A send or the receive that matches it.
+    SendRecv,
+}
+
+impl Collective {
+    /// Every kind of call.
+    pub const ALL: &[Self] = {
+        use Collective::*;
+        &[
+            AllReduce,
+            ReduceScatter,
+            AllGather,
+            AllToAll,
+            AllToAllUneven,
+            Broadcast,
+            Reduce,
+            Gather,
+            Scatter,
+            Barrier,
+            SendRecv,
+        ]
+    };
+
+    /// The name of the method that makes this call.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce => "all_reduce",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::AllGather => "all_gather",
+            Self::AllToAll => "all_to_all",
+            Self::AllToAllUneven => "all_to_all_uneven",
+            Self::Broadcast => "broadcast",
+            Self::Reduce => "reduce",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
+            Self::Barrier => "barrier",
+            Self::SendRecv => "send/recv",
+        }
+    }
+
+    /// Whether the call takes an operator.
+    pub const fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce)
+    }
+
+    /// Whether the call takes a root.
+    pub const fn is_rooted(self) -> bool {
+        matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+    }
+
+    /// Whether each pair of ranks has a count of its own.
+    #[doc(hidden)]
+    pub const fn counts_per_pair(self) -> bool {
+        matches!(self, Self::AllToAllUneven | Self::SendRecv)
+    }
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// The arguments on which all ranks must agree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Call {
+    /// Which call it is.
+    pub collective: Collective,
+    /// Elements, counted as NCCL does: one rank's share where a buffer holds a share per rank.
+    pub count: usize,
+    /// The elements' type.
+    pub data_type: DataType,
+    /// The operator, or [`Op::Sum`] for a call that takes none.
+    pub op: Op,
+    /// The root, or 0 for a call that takes none.
+    pub root: usize,
+}
+
+impl Call {
+    /// A call on `count` elements, with no operator or root yet.
+    pub const fn new(collective: Collective, count: usize, data_type: DataType) -> Self {
+        Self { collective, count, data_type, op: Op::Sum, root: 0 }
+    }
+
+    /// Sets the operator, if the call takes one.
+    #[must_use]
+    pub const fn op(self, op: Op) -> Self {
+        if self.collective.reduces() { Self { op, ..self } } else { self }
+    }
+
+    /// Sets the root, if the call takes one.
+    #[must_use]
+    pub const fn root(self, root: usize) -> Self {
+        if self.collective.is_rooted() { Self { root, ..self } } else { self }
+    }
+
+    /// How many shares of `count` elements the input and the output of `rank` hold.
+    /// A buffer that this rank does not use holds none.
+    #[doc(hidden)]
+    pub const fn shares(&self, rank: usize, ranks: usize) -> (usize, usize) {
+        let at_root = (rank == self.root) as usize;
+        match self.collective {
+            Collective::AllReduce | Collective::SendRecv => (1, 1),
+            Collective::ReduceScatter => (ranks, 1),
+            Collective::AllGather => (1, ranks),
+            Collective::AllToAll => (ranks, ranks),
+            Collective::Broadcast => (at_root, 1),
+            Collective::Reduce => (1, at_root),
+            Collective::Gather => (1, at_root * ranks),
+            Collective::Scatter => (at_root * ranks, 1),
+            Collective::Barrier | Collective::AllToAllUneven => (0, 0),
+        }
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}(", self.collective)?;
+        match self.collective {
+            Collective::Barrier => {}
+            Collective::AllToAllUneven if self.count == 0 => write!(f, "{}", self.data_type)?,
+            _ => write!(f, "{} x {}", self.count, self.data_type)?,
+        }
+        if self.collective.reduces() {
+            write!(f, ", {}", self.op)?;
+        }
+        if self.collective.is_rooted() {
+            write!(f, ", root {}", self.root)?;
+        }
+        f.write_str(")")
+    }
+}
+
+/// A [`Call`] and its place in the communicator's order, packed to ride with every message.
+///
+/// The first word holds, from its lowest bit, the sequence number (32 bits), the root (16), the
+/// collective (4), the type (4), the operator (4) and whether the buffers are a GPU's (1).
+/// The second word is the count.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[repr(C)]
+pub struct Signature(pub [u64; 2]);
+
+#[doc(hidden)]
+impl Signature {
+    const ON_DEVICE: u64 = 1 << 60;
+
+    #[inline]
+    pub fn new(sequence: u32, call: &Call) -> Self {
+        let word = u64::from(sequence)
+            | (call.root as u64) << 32
+            | (call.collective as u64) << 48
+            | (call.data_type as u64) << 52
+            | (call.op as u64) << 56;
+        Self([word, call.count as u64])
+    }
+
+    #[inline]
+    #[must_use]
+    pub fn with_count(self, count: usize) -> Self {
+        Self([self.0[0], count as u64])
+    }
+
+    #[must_use]
+    pub fn on_device(self) -> Self {
+        Self([self.0[0] | Self::ON_DEVICE, self.0[1]])
+    }
+
+    pub fn is_on_device(self) -> bool {
+        self.0[0] & Self::ON_DEVICE != 0
+    }
+
+    /// Counts from 1 and wraps around.
+    pub fn sequence(self) -> u32 {
+        self.0[0] as u32
+    }
+
+    /// `None` if the bits name no call.
+    pub fn call(self) -> Option<Call> {
+        let nibble = |shift: u32| (self.0[0] >> shift) as usize & 0xf;
+        Some(Call {
+            collective: *Collective::ALL.get(nibble(48))?,
+            count: usize::try_from(self.0[1]).ok()?,
+            data_type: *DataType::ALL.get(nibble(52))?,
+            op: *Op::ALL.get(nibble(56))?,
+            root: usize::from((self.0[0] >> 32) as u16),
+        })
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(call) = self.call() else { return write!(f, "an unknown call {:x?}", self.0) };
+        if call.collective != Collective::SendRecv {
+            write!(f, "#{} ", self.sequence())?;
+        }
+        write!(f, "{call}{}", if self.is_on_device() { " on a GPU" } else { "" })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_signature_gives_its_call_back() {
+        for &collective in Collective::ALL {
+            for &data_type in DataType::ALL {
+                let call =
+                    Call::new(collective, 1 << 40, data_type).op(Op::Avg).root(MAX_RANKS - 1);
+                let signature = Signature::new(u32::MAX, &call).on_device();
+                assert_eq!((signature.sequence(), signature.call()), (u32::MAX, Some(call)));
+            }
+        }
+        assert_eq!(Signature([u64::MAX, 0]).call(), None);
+    }
+}

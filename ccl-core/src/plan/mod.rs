@@ -1,0 +1,121 @@
+//! Plans: one rank's part in a call, as plain data that any executor can walk.
+
+mod cursor;
+
+use smallvec::SmallVec;
+
+pub use self::cursor::{Action, Cursor};
+
+/// One rank's part in a call. Offsets and lengths count elements.
+///
+/// What a plan sends and receives never depends on whether the call is in place, since ranks may
+/// differ in that.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Plan {
+    /// The algorithm's name, for logs.
+    pub algorithm: &'static str,
+    /// The links that [`Place::Link`] indexes, each listed once.
+    pub routes: Vec<Route>,
+    /// Lanes run independently. Each direction of a link belongs to one of them.
+    pub lanes: Vec<Lane>,
+    /// Whether peers may write this rank's output early, where their [`Target::lands`] says.
+    pub exposes_output: bool,
+}
+
+/// Names one of the links between this rank and another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Route {
+    pub peer: usize,
+    /// Tells apart the links of one pair. Both ends use the same number.
+    pub channel: u8,
+}
+
+/// Phases that run in order.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Lane {
+    pub phases: Vec<Phase>,
+    /// Elements of private scratch memory that the lane needs.
+    pub scratch: usize,
+    /// Elements of unrounded accumulator that the lane needs.
+    pub accumulator: usize,
+}
+
+/// A loop. Round `r` runs each step in turn on elements `r * slice..(r + 1) * slice` of its ranges,
+/// passing over the steps that have none left.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Phase {
+    /// At least 1, and fits a slot of every link that the phase uses.
+    pub slice: usize,
+    pub steps: Vec<Step>,
+}
+
+/// Reads the sources, reduces them in order, and writes the result to every target.
+///
+/// In each round it waits until all its incoming links hold a message and all its outgoing links
+/// have a free slot, and then takes or fills one slot of each. A step of no length is a signal: it
+/// runs in the first round only, and may lack sources or targets.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Step {
+    /// Elements over all rounds.
+    pub len: usize,
+    /// At most [`MAX_OPERANDS`](crate::reduce::MAX_OPERANDS).
+    pub sources: SmallVec<[Source; 2]>,
+    /// At most [`MAX_OPERANDS`](crate::reduce::MAX_OPERANDS).
+    pub targets: SmallVec<[Target; 2]>,
+    /// The step copies from the input or output, and that range stays as it is until the receivers
+    /// have taken the message. They may therefore read it where it lies.
+    pub lends: bool,
+}
+
+/// What a step reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Source {
+    pub place: Place,
+    /// How many ranks' contributions it holds, which fixes the scale of an average.
+    /// A mere copy ignores it.
+    pub terms: u32,
+}
+
+/// What a step writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub place: Place,
+    /// For a link whose receiver only stores the message, and perhaps passes it on: the offset in
+    /// its output. If the receiver exposes its output, the data may be put there at once.
+    pub lands: Option<usize>,
+}
+
+/// Where elements lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// The caller's input from this offset, which advances with the rounds.
+    Input(usize),
+    /// The caller's output from this offset, which advances with the rounds.
+    Output(usize),
+    /// The lane's scratch memory from this offset, in every round.
+    Scratch(usize),
+    /// The lane's accumulator. Only ever a step's first source or its only target.
+    Accumulator,
+    /// The next slot of the link at this index of [`Plan::routes`].
+    Link(usize),
+}
+
+impl Place {
+    /// The index of the link, if this is one.
+    #[inline]
+    pub fn link(self) -> Option<usize> {
+        match self {
+            Self::Link(index) => Some(index),
+            _ => None,
+        }
+    }
+}
+
+impl Step {
+    /// Whether the step moves bytes without arithmetic.
+    #[inline]
+    pub fn is_copy(&self) -> bool {
+        matches!(self.sources[..], [source] if source.place != Place::Accumulator)
+            && self.targets.iter().all(|target| target.place != Place::Accumulator)
+    }
+}

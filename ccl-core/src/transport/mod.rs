@@ -1,0 +1,171 @@
+//! What a transport must do: open links, and carry their slots from one rank to another.
+//!
+//! A [`Link`] joins two ranks with a [`Ring`] of slots in each direction. An executor, on a CPU or a
+//! GPU, fills the outgoing ring and empties the incoming one. Where both ranks map the same rings,
+//! nothing stands in between. Otherwise the link's [`Carrier`] empties the outgoing ring into the
+//! network and fills the incoming ring from it.
+
+mod descriptor;
+mod memory;
+mod ring;
+mod wire;
+
+use std::io;
+use std::sync::Arc;
+
+pub use self::descriptor::Descriptor;
+pub use self::memory::{DeviceMemory, Memory, Span};
+pub use self::ring::{Geometry, Label, Payload, Ring};
+pub use self::wire::Wire;
+pub use crate::call::Signature;
+
+/// A way of moving bytes between two ranks.
+pub trait Transport: Send + Sync {
+    /// A short name for logs, such as `tcp`.
+    fn name(&self) -> &'static str;
+
+    /// Opens one end of a link. The peer makes the same call at the same time, and `wire` is an
+    /// authenticated stream between the two, which the link may keep.
+    fn open(&self, request: &LinkRequest<'_>, wire: Wire) -> io::Result<Link>;
+}
+
+/// What kind of link is wanted.
+#[non_exhaustive]
+pub struct LinkRequest<'a> {
+    /// This rank's index among the ranks of its host.
+    pub local_rank: usize,
+    /// The peer, as messages should name it.
+    pub peer: &'a str,
+    /// True at exactly one end.
+    pub leads: bool,
+    /// Tells apart the links of one pair of ranks.
+    pub channel: u8,
+    /// The size of both rings, the same at both ends.
+    pub geometry: Geometry,
+    /// Where this end's rings must come from, if a GPU will use them.
+    pub device: Option<&'a dyn DeviceRings>,
+}
+
+impl<'a> LinkRequest<'a> {
+    /// A request for a link that a CPU will use.
+    pub fn new(peer: &'a str, leads: bool, geometry: Geometry) -> Self {
+        Self { local_rank: 0, peer, leads, channel: 0, geometry, device: None }
+    }
+
+    /// A ring in host memory that this end's executor can reach.
+    pub fn host_ring(&self) -> io::Result<Ring> {
+        match self.device {
+            Some(device) => device.pinned_ring(self.geometry),
+            None => Ring::allocate(self.geometry),
+        }
+    }
+}
+
+/// Hands out rings that a running kernel can reach. It makes no driver call.
+pub trait DeviceRings: Send + Sync {
+    /// The GPU's PCI address as sysfs spells it, such as `0000:3b:00.0`.
+    fn pci_address(&self) -> &str;
+
+    /// A ring in pinned host memory.
+    fn pinned_ring(&self, geometry: Geometry) -> io::Result<Ring>;
+
+    /// A ring with its slots in GPU memory, and its labels in pinned host memory.
+    fn device_ring(&self, geometry: Geometry) -> io::Result<Ring>;
+}
+
+/// One end of a two-way connection between two ranks.
+#[non_exhaustive]
+pub struct Link {
+    /// First, so that it lets go of the rings before they are freed.
+    pub carrier: Box<dyn Carrier>,
+    /// The executor publishes messages here.
+    pub outgoing: Ring,
+    /// The executor consumes messages from here.
+    pub incoming: Ring,
+}
+
+impl Link {
+    /// Joins the parts.
+    pub fn new(outgoing: Ring, incoming: Ring, carrier: impl Carrier + 'static) -> Self {
+        Self { carrier: Box::new(carrier), outgoing, incoming }
+    }
+}
+
+/// The message that the executor is waiting for.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Awaited {
+    /// Its length in bytes, if the ranks agree on the call.
+    pub len: usize,
+    /// Where the executor would only copy it to. The carrier may put it there itself, and publish it
+    /// as [`Payload::Landed`].
+    pub destination: Option<*mut u8>,
+}
+
+/// The transport's side of a link. No method waits for the peer, and once the carrier is dropped it
+/// touches no memory any more.
+///
+/// Only [`progress`](Self::progress) is required. The methods after
+/// [`check`](Self::check) let large messages skip the slots.
+pub trait Carrier: Send {
+    /// Carries published slots on, and takes in what needs no prompting. Returns whether everything
+    /// published so far will reach the peer without further calls.
+    ///
+    /// It is called after publishing or consuming, all through a wait, and some ten times a second on
+    /// an idle link.
+    fn progress(&mut self) -> io::Result<bool>;
+
+    /// Takes in the next message, for a carrier that does so only on demand.
+    /// A GPU's executor cannot say what it awaits.
+    ///
+    /// # Safety
+    ///
+    /// A destination is writable for `len` bytes until the message is published or the carrier is
+    /// dropped, and until then every call passes the same `awaited`.
+    unsafe fn fetch(&mut self, _awaited: Option<Awaited>) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Whether dropping the carrier now would lose nothing that was sent.
+    fn is_settled(&self) -> bool {
+        true
+    }
+
+    /// Fails if the peer has closed the link. Only called during long waits, so it may be slow.
+    fn check(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Sends a message without the outgoing ring, behind all that the ring holds, or returns false.
+    fn send_now(&mut self, _signature: Signature, _bytes: &[u8]) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    /// The key by which [`Payload::Lent`] may refer to `memory`, if this link can send from it.
+    fn lend(&mut self, _memory: &Arc<Memory>) -> io::Result<Option<u64>> {
+        Ok(None)
+    }
+
+    /// Where the `len` bytes of a [`Payload::Lent`] message that arrived can be read, until it is
+    /// consumed.
+    fn borrow(&mut self, _key: u64, _offset: u64, _len: usize) -> io::Result<*const u8> {
+        Err(io::Error::new(io::ErrorKind::InvalidData, "this link cannot read a peer's memory"))
+    }
+
+    /// Lets the peer put the messages of this call straight into `output`, where their
+    /// [`Label::lands`] says. The leave lasts until the next call's.
+    fn expose(&mut self, _signature: Signature, _output: &Span) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Where this CPU can write `len` bytes at `offset` of the output that the peer exposed for this
+    /// very call. The executor then publishes the message as [`Payload::Landed`].
+    fn landing(
+        &mut self,
+        _call: Signature,
+        _offset: u64,
+        _len: usize,
+    ) -> io::Result<Option<*mut u8>> {
+        Ok(None)
+    }
+}
