@@ -1,0 +1,254 @@
+//! What an operator can set, under NCCL's names and ours.
+
+mod parse;
+mod ports;
+
+use self::parse::{Reader, boolean, integer};
+use self::ports::DeviceList;
+use crate::discovery::{Distance, Subnet};
+
+/// The most queue pairs that a link may have on one NIC. It is NCCL's limit too.
+pub(crate) const MAX_QUEUE_PAIRS: usize = 128;
+/// The most slots that a ring may have.
+pub(crate) const MAX_SLOTS: usize = 4096;
+
+/// A variable whose value makes no sense.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{variable}={value:?} is not valid: expected {expected}")]
+#[non_exhaustive]
+pub struct SettingError {
+    /// Its name, as it was set.
+    pub variable: String,
+    /// Its value, as it was set.
+    pub value: String,
+    /// What it may be.
+    pub expected: String,
+}
+
+/// The settings of the RDMA transport. The defaults suit most fabrics.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    disabled: bool,
+    devices: Option<DeviceList>,
+    gid_index: Option<u8>,
+    ipv6: Option<bool>,
+    address_range: Option<Subnet>,
+    roce_version: Option<u8>,
+    traffic_class: u8,
+    credit_class: Option<u8>,
+    pub(crate) service_level: u8,
+    pub(crate) partition_key: Option<u16>,
+    pub(crate) timeout: u8,
+    pub(crate) retries: u8,
+    pub(crate) queue_pairs: usize,
+    pub(crate) credit_window: Option<usize>,
+    pub(crate) relaxed_ordering: bool,
+    pub(crate) failover: bool,
+    pub(crate) cross_rails: bool,
+    pub(crate) gpu_direct_level: Distance,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            disabled: false,
+            devices: None,
+            gid_index: None,
+            ipv6: None,
+            address_range: None,
+            roce_version: None,
+            traffic_class: 0,
+            credit_class: None,
+            service_level: 0,
+            partition_key: None,
+            // Seven tries of 1.07 s. NCCL waits 30 s, but to it a dead path is fatal.
+            timeout: 18,
+            // Soft-RoCE takes 7 to mean for ever.
+            retries: 6,
+            queue_pairs: 2,
+            credit_window: None,
+            relaxed_ordering: true,
+            failover: true,
+            cross_rails: true,
+            gpu_direct_level: Distance::Switches,
+        }
+    }
+}
+
+impl Settings {
+    /// The variables that are read. Each also goes by its name with an `N` in front, as in NCCL.
+    pub const VARIABLES: &[&str] = &[
+        "CCL_CROSS_NIC",
+        "CCL_IB_ADDR_FAMILY",
+        "CCL_IB_ADDR_RANGE",
+        "CCL_IB_CREDIT_WINDOW",
+        "CCL_IB_DISABLE",
+        "CCL_IB_FIFO_TC",
+        "CCL_IB_GID_INDEX",
+        "CCL_IB_HCA",
+        "CCL_IB_PCI_RELAXED_ORDERING",
+        "CCL_IB_PKEY",
+        "CCL_IB_QPS_PER_CONNECTION",
+        "CCL_IB_RESILIENCY_PORT_FAILOVER",
+        "CCL_IB_RETRY_CNT",
+        "CCL_IB_ROCE_VERSION_NUM",
+        "CCL_IB_SL",
+        "CCL_IB_TC",
+        "CCL_IB_TIMEOUT",
+        "CCL_NET_GDR_LEVEL",
+    ];
+
+    /// Reads [`VARIABLES`](Self::VARIABLES) through `lookup`. A `CCL_` name wins over its `NCCL_`
+    /// twin, and an empty value counts as unset.
+    pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, SettingError> {
+        let (read, default) = (Reader(&lookup), Self::default());
+        let byte = |name, range| Ok(read.number(name, range)?.map(|number| number as u8));
+        let count = |name, most: usize| Ok(read.number(name, 1..=most as i64)?.map(|n| n as usize));
+        // NCCL's 2 leaves the choice to the library.
+        let on_unless_zero = |name| {
+            let parse = |text: &str| boolean(text).or(matches!(text, "2" | "auto").then_some(true));
+            Ok(read.value(name, "0, 1 or 2", parse)?.unwrap_or(true))
+        };
+        let switch = |name| read.value(name, "0 or 1", boolean);
+        Ok(Self {
+            disabled: switch("CCL_IB_DISABLE")?.unwrap_or(default.disabled),
+            devices: read.devices("CCL_IB_HCA")?,
+            gid_index: byte("CCL_IB_GID_INDEX", 0..=255)?,
+            ipv6: read.value("CCL_IB_ADDR_FAMILY", "AF_INET or AF_INET6", |text| match text {
+                "af_inet" | "inet" | "ipv4" => Some(false),
+                "af_inet6" | "inet6" | "ipv6" => Some(true),
+                _ => None,
+            })?,
+            address_range: read
+                .value("CCL_IB_ADDR_RANGE", "a range such as 10.0.0.0/8", |t| t.parse().ok())?,
+            roce_version: byte("CCL_IB_ROCE_VERSION_NUM", 1..=2)?,
+            traffic_class: byte("CCL_IB_TC", 0..=255)?.unwrap_or(default.traffic_class),
+            credit_class: byte("CCL_IB_FIFO_TC", 0..=255)?,
+            service_level: byte("CCL_IB_SL", 0..=15)?.unwrap_or(default.service_level),
+            partition_key: read.number("CCL_IB_PKEY", 0..=0xffff)?.map(|key| key as u16),
+            timeout: byte("CCL_IB_TIMEOUT", 0..=31)?.unwrap_or(default.timeout),
+            // Larger counts are common in job scripts, though the field has three bits.
+            retries: byte("CCL_IB_RETRY_CNT", 0..=255)?.unwrap_or(default.retries).min(7),
+            queue_pairs: count("CCL_IB_QPS_PER_CONNECTION", MAX_QUEUE_PAIRS)?
+                .unwrap_or(default.queue_pairs),
+            credit_window: count("CCL_IB_CREDIT_WINDOW", MAX_SLOTS)?,
+            relaxed_ordering: on_unless_zero("CCL_IB_PCI_RELAXED_ORDERING")?,
+            failover: switch("CCL_IB_RESILIENCY_PORT_FAILOVER")?.unwrap_or(default.failover),
+            cross_rails: on_unless_zero("CCL_CROSS_NIC")?,
+            gpu_direct_level: read
+                .value("CCL_NET_GDR_LEVEL", "LOC, PIX, PXB, PHB, SYS or a number", level)?
+                .unwrap_or(default.gpu_direct_level),
+        })
+    }
+
+    /// How many queue pairs carry a link's data on each NIC.
+    pub fn queue_pairs(&self) -> usize {
+        self.queue_pairs
+    }
+
+    /// Sets that count, kept within 1 to 128. A link has the smaller of its two ends' counts.
+    pub fn set_queue_pairs(&mut self, count: usize) {
+        self.queue_pairs = count.clamp(1, MAX_QUEUE_PAIRS);
+    }
+
+    /// How many slots a peer may have on their way to this rank, per link. `None` is a whole ring.
+    pub fn credit_window(&self) -> Option<usize> {
+        self.credit_window
+    }
+
+    /// Sets that window, kept within one slot and a whole ring.
+    pub fn set_credit_window(&mut self, slots: Option<usize>) {
+        self.credit_window = slots.map(|slots| slots.clamp(1, MAX_SLOTS));
+    }
+
+    /// The traffic class of data on RoCE: the DSCP times four, plus ECN bits that are never off.
+    pub fn traffic_class(&self) -> u8 {
+        with_ecn(self.traffic_class)
+    }
+
+    /// The traffic class of credits on RoCE.
+    pub fn credit_traffic_class(&self) -> u8 {
+        with_ecn(self.credit_class.unwrap_or(self.traffic_class))
+    }
+
+    /// The classes of data and credits on InfiniBand, where the low bits are not ECN.
+    #[doc(hidden)]
+    pub fn plain_traffic_classes(&self) -> [u8; 2] {
+        [self.traffic_class, self.credit_class.unwrap_or(self.traffic_class)]
+    }
+}
+
+/// Switches drop what they cannot mark, and 3 would claim congestion from the start (RFC 3168).
+fn with_ecn(class: u8) -> u8 {
+    if class & 3 == 1 { class } else { class & !3 | 2 }
+}
+
+fn level(text: &str) -> Option<Distance> {
+    Some(match text {
+        "loc" | "0" => Distance::Same,
+        "pix" | "1" => Distance::Switch,
+        "pxb" | "2" => Distance::Switches,
+        "phb" | "3" => Distance::Cpu,
+        "sys" => Distance::System,
+        _ => integer(text).filter(|&number| number >= 4).map(|_| Distance::System)?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    fn parse(variables: &[(&str, &str)]) -> Result<Settings, SettingError> {
+        Settings::from_lookup(|name| {
+            variables.iter().find(|(other, _)| *other == name).map(|(_, value)| (*value).into())
+        })
+    }
+
+    #[test]
+    fn the_list_names_exactly_what_is_read() {
+        let asked = RefCell::new(BTreeSet::new());
+        let settings = Settings::from_lookup(|name| {
+            asked.borrow_mut().insert(name.to_owned());
+            None
+        });
+        assert_eq!(settings, Ok(Settings::default()));
+        let listed = Settings::VARIABLES.iter().flat_map(|&n| [n.to_owned(), format!("N{n}")]);
+        assert_eq!(asked.into_inner(), listed.collect());
+    }
+
+    #[test]
+    fn our_name_wins_unless_it_is_empty() {
+        let level =
+            |ours| parse(&[("NCCL_IB_SL", "3"), ("CCL_IB_SL", ours)]).unwrap().service_level;
+        assert_eq!((level("5"), level(" "), level("-1")), (5, 3, 0));
+    }
+
+    #[test]
+    fn values_are_read_as_people_write_them() {
+        let settings = parse(&[
+            ("NCCL_IB_DISABLE", " False\r"),
+            ("NCCL_IB_TC", "0x68"),
+            ("NCCL_IB_FIFO_TC", "\"192\""),
+            ("NCCL_IB_RETRY_CNT", "13"),
+            ("NCCL_NET_GDR_LEVEL", "Phb "),
+            ("NCCL_IB_PCI_RELAXED_ORDERING", "off"),
+        ])
+        .unwrap();
+        assert!(!settings.disabled && !settings.relaxed_ordering);
+        assert_eq!((settings.traffic_class(), settings.credit_traffic_class()), (106, 194));
+        assert_eq!((settings.retries, settings.gpu_direct_level), (7, Distance::Cpu));
+    }
+
+    #[test]
+    fn errors_name_the_variable_and_the_value() {
+        let error = parse(&[("NCCL_IB_SL", "16")]).unwrap_err().to_string();
+        assert_eq!(error, "NCCL_IB_SL=\"16\" is not valid: expected a whole number from 0 to 15");
+        for name in Settings::VARIABLES {
+            let error = parse(&[(name, "x:y")]).unwrap_err();
+            assert_eq!((error.variable.as_str(), error.value.as_str()), (*name, "x:y"));
+        }
+    }
+}
