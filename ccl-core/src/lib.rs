@@ -7,6 +7,8 @@ pub mod algorithm;
 pub mod call;
 pub mod element;
 #[doc(hidden)]
+pub mod executor;
+#[doc(hidden)]
 pub mod plan;
 #[doc(hidden)]
 pub mod reduce;

@@ -8,7 +8,7 @@ use std::{fmt, io, ptr};
 
 use parking_lot::Mutex;
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
-use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -129,28 +129,22 @@ impl Memory {
     /// Whether [`withdraw`](Self::withdraw) has cut peers off from this memory.
     #[doc(hidden)]
     pub fn is_withdrawn(&self) -> bool {
-        self.withdrawn.load(Ordering::Acquire)
+        self.withdrawn.load(Ordering::SeqCst)
     }
 
     /// Moves shareable memory to private pages at the same address, so that a peer which wakes after
     /// a failure neither changes it nor sees it change.
-    ///
-    /// # Safety
-    ///
-    /// No thread of this process writes the memory meanwhile.
     #[doc(hidden)]
-    pub unsafe fn withdraw(&self) -> io::Result<()> {
-        if self.file().is_none() || self.withdrawn.swap(true, Ordering::AcqRel) {
+    pub fn withdraw(&self) -> io::Result<()> {
+        let Some(file) = self.file() else { return Ok(()) };
+        if self.withdrawn.swap(true, Ordering::SeqCst) {
             return Ok(());
         }
         self.attachments.lock().clear();
-        let (copy, len) = (map(self.len, None)? as *mut u8, self.len);
-        // SAFETY: both are our own mappings of `len` bytes. The move is atomic, so the address never
-        // becomes invalid.
-        unsafe {
-            ptr::copy_nonoverlapping(self.address as *const u8, copy, len);
-            mm::mremap_fixed(copy.cast(), len, len, MremapFlags::MAYMOVE, self.address as *mut _)?;
-        }
+        let private = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::POPULATE;
+        // SAFETY: this replaces our own mapping in one step with one that reads the same, so even a
+        // thread that is writing loses nothing. Populating a writable private mapping copies it.
+        unsafe { mm::mmap(self.address as *mut _, self.len, READ_WRITE, private, file, 0)? };
         Ok(())
     }
 

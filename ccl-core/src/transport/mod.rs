@@ -153,10 +153,13 @@ pub trait Carrier: Send {
     }
 
     /// Lets the peer put the messages of this call straight into `output`, where their
-    /// [`Label::lands`] says. The leave lasts until the next call's.
+    /// [`Label::lands`] says.
     fn expose(&mut self, _signature: Signature, _output: &Span) -> io::Result<()> {
         Ok(())
     }
+
+    /// Ends the leave that [`expose`](Self::expose) gave, once its call is complete.
+    fn conceal(&mut self) {}
 
     /// Where this CPU can write `len` bytes at `offset` of the output that the peer exposed for this
     /// very call. The executor then publishes the message as [`Payload::Landed`].

@@ -1,0 +1,190 @@
+//! The executor's position in a link.
+
+use std::io;
+
+use super::Fault;
+use crate::call::Signature;
+use crate::transport::{Awaited, Label, Link, Payload, Span};
+
+/// A link, and how far this rank has got in each direction.
+pub struct Port {
+    pub peer: usize,
+    link: Link,
+    sent: u64,
+    received: u64,
+    /// Messages below this number are known to have room, which saves reading the peer's counter.
+    room_until: u64,
+    /// Messages below this number may refer to the caller's memory.
+    lent_until: u64,
+    /// Why nothing more will come. It is only a fault once we need something.
+    closed: Option<io::Error>,
+}
+
+impl Port {
+    pub fn new(peer: usize, link: Link) -> Self {
+        Self { peer, link, sent: 0, received: 0, room_until: 0, lent_until: 0, closed: None }
+    }
+
+    /// Looks whether the peer has closed the link. The next poll reports it, if it matters.
+    pub fn check(&mut self) {
+        if self.closed.is_none() {
+            self.closed = self.link.carrier.check().err();
+        }
+    }
+
+    /// Lets the carrier of an idle link work. Returns whether the link could be closed without loss.
+    pub fn upkeep(&mut self) -> bool {
+        if self.closed.is_none() {
+            self.closed = self.link.carrier.progress().err();
+        }
+        self.closed.is_some() || self.link.carrier.is_settled()
+    }
+
+    #[cold]
+    pub(super) fn fault(&self, error: io::Error) -> Fault {
+        Fault::Link { peer: self.peer, error }
+    }
+
+    #[inline]
+    pub(super) fn fail_if_closed(&mut self) -> Result<(), Fault> {
+        if self.closed.is_none() {
+            return Ok(());
+        }
+        let error = self.closed.take().expect("just checked");
+        Err(self.fault(error))
+    }
+
+    /// Whether all that was sent is on its way, and the caller's memory no longer needed for it.
+    #[inline]
+    pub(super) fn flush(&mut self) -> Result<bool, Fault> {
+        let flushed = self.link.carrier.progress().map_err(|error| self.fault(error))?;
+        if self.lent_until != 0 && self.link.outgoing.consumed() >= self.lent_until {
+            self.lent_until = 0;
+        }
+        Ok(flushed && self.lent_until == 0)
+    }
+
+    pub(super) fn expose(&mut self, call: Signature, output: &Span) -> Result<(), Fault> {
+        self.link.carrier.expose(call, output).map_err(|error| self.fault(error))
+    }
+
+    pub(super) fn conceal(&mut self) {
+        self.link.carrier.conceal();
+    }
+
+    #[inline]
+    pub(super) fn has_room(&mut self) -> Result<bool, Fault> {
+        if self.sent >= self.room_until {
+            let ring = &self.link.outgoing;
+            self.room_until = ring.consumed().saturating_add(ring.geometry().slots() as u64);
+            if self.sent >= self.room_until {
+                return self.fail_if_closed().map(|()| false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Whether the next message is here.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Carrier::fetch`](crate::transport::Carrier::fetch).
+    #[inline]
+    pub(super) unsafe fn has_message(
+        &mut self,
+        awaited: impl FnOnce() -> Awaited,
+    ) -> Result<bool, Fault> {
+        if self.link.incoming.is_published(self.received) {
+            return Ok(true);
+        }
+        // SAFETY: passed on to the caller.
+        unsafe { self.link.carrier.fetch(Some(awaited())) }.map_err(|error| self.fault(error))?;
+        if self.link.incoming.is_published(self.received) {
+            return Ok(true);
+        }
+        self.fail_if_closed().map(|()| false)
+    }
+
+    /// Checks the message that [`has_message`](Self::has_message) found, and says where its bytes
+    /// are. `None` means that they have landed.
+    #[inline]
+    pub(super) fn open(&mut self, ours: Signature, len: usize) -> Result<Option<*const u8>, Fault> {
+        let nonsense = |what: &str| io::Error::new(io::ErrorKind::InvalidData, what);
+        let Some(label) = self.link.incoming.label(self.received) else {
+            return Err(self.fault(nonsense("a message was taken back")));
+        };
+        if label.signature != ours {
+            return Err(Fault::Mismatch { peer: self.peer, ours, theirs: label.signature });
+        }
+        if label.len != len {
+            return Err(self.fault(nonsense("a message has the wrong length")));
+        }
+        match label.payload {
+            Payload::Slot => Ok(Some(self.link.incoming.slot(self.received, len))),
+            Payload::Lent { key, offset } => self
+                .link
+                .carrier
+                .borrow(key, offset, len)
+                .map(Some)
+                .map_err(|error| self.fault(error)),
+            Payload::Landed => Ok(None),
+        }
+    }
+
+    #[inline]
+    pub(super) fn consume(&mut self) {
+        self.received += 1;
+        self.link.incoming.consume(self.received);
+    }
+
+    /// Where to write the next message.
+    #[inline]
+    pub(super) fn slot(&self, len: usize) -> *mut u8 {
+        assert!(len <= self.link.outgoing.geometry().slot_bytes(), "a plan overfills a slot");
+        self.link.outgoing.slot(self.sent, len)
+    }
+
+    pub(super) fn landing(
+        &mut self,
+        call: Signature,
+        offset: u64,
+        len: usize,
+    ) -> Result<Option<*mut u8>, Fault> {
+        self.link.carrier.landing(call, offset, len).map_err(|error| self.fault(error))
+    }
+
+    /// Sends `bytes` with no copy into a slot, if the carrier can. `shared` is where they lie in
+    /// memory that may be lent. There must be room.
+    pub(super) fn send_without_copy(
+        &mut self,
+        mut label: Label,
+        bytes: &[u8],
+        shared: Option<(&Span, usize)>,
+    ) -> Result<bool, Fault> {
+        if let Some((span, offset)) = shared.filter(|(span, _)| !span.memory().is_withdrawn())
+            && let Some(key) =
+                self.link.carrier.lend(span.memory()).map_err(|error| self.fault(error))?
+        {
+            label.payload = Payload::Lent { key, offset: (span.offset() + offset) as u64 };
+            self.publish(label);
+            self.lent_until = self.sent;
+            return Ok(true);
+        }
+        self.link.carrier.send_now(label.signature, bytes).map_err(|error| self.fault(error))
+    }
+
+    /// There must be room.
+    #[inline]
+    pub(super) fn publish(&mut self, label: Label) {
+        assert!(self.sent < self.room_until);
+        // SAFETY: a port is its link's only producer, and has room as just checked.
+        unsafe { self.link.outgoing.publish(self.sent, label) };
+        self.sent += 1;
+    }
+
+    /// Lets the carrier see what was just published.
+    #[inline]
+    pub(super) fn push(&mut self) -> Result<(), Fault> {
+        self.link.carrier.progress().map(drop).map_err(|error| self.fault(error))
+    }
+}

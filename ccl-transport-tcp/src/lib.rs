@@ -1,0 +1,77 @@
+//! Carries ccl's links over TCP.
+//!
+//! A link is one connection, so that each direction's acknowledgements ride on the other's data.
+//! Every message is a 24-byte header (signature and length, little-endian) and then its bytes. The
+//! socket's own window is the flow control: nothing is read until the executor asks for it.
+
+mod receiver;
+mod sender;
+
+use std::io;
+use std::os::fd::AsFd;
+
+use ccl_core::transport::{
+    Awaited, Carrier, Descriptor, Link, LinkRequest, Signature, Transport, Wire,
+};
+use rustix::net::sockopt;
+
+use self::receiver::Receiver;
+use self::sender::Sender;
+
+/// The TCP transport.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tcp;
+
+impl Transport for Tcp {
+    fn name(&self) -> &'static str {
+        "tcp"
+    }
+
+    fn open(&self, request: &LinkRequest<'_>, wire: Wire) -> io::Result<Link> {
+        let socket = wire.into_socket();
+        sockopt::set_tcp_nodelay(&socket, true)?;
+        let (outgoing, incoming) = (request.host_ring()?, request.host_ring()?);
+        let (sender, receiver) = (Sender::new(outgoing.clone()), Receiver::new(incoming.clone()));
+        Ok(Link::new(outgoing, incoming, Connection { socket, sender, receiver }))
+    }
+}
+
+struct Connection {
+    socket: Descriptor,
+    sender: Sender,
+    receiver: Receiver,
+}
+
+impl Carrier for Connection {
+    fn progress(&mut self) -> io::Result<bool> {
+        self.sender.flush(self.socket.as_fd())
+    }
+
+    unsafe fn fetch(&mut self, awaited: Option<Awaited>) -> io::Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.receiver.fetch(self.socket.as_fd(), awaited) }
+    }
+
+    fn is_settled(&self) -> bool {
+        self.sender.is_idle()
+    }
+
+    fn check(&mut self) -> io::Result<()> {
+        self.receiver.check()
+    }
+
+    fn send_now(&mut self, signature: Signature, bytes: &[u8]) -> io::Result<bool> {
+        self.sender.send_now(self.socket.as_fd(), signature, bytes)
+    }
+}
+
+const HEADER_BYTES: usize = 24;
+
+fn encode(signature: Signature, len: usize) -> [u8; HEADER_BYTES] {
+    bytemuck::cast([signature.0[0], signature.0[1], len as u64].map(u64::to_le_bytes))
+}
+
+fn decode(header: [u8; HEADER_BYTES]) -> (Signature, u64) {
+    let [first, second, len] = bytemuck::cast::<_, [[u8; 8]; 3]>(header).map(u64::from_le_bytes);
+    (Signature([first, second]), len)
+}

@@ -1,0 +1,103 @@
+//! Fills the incoming ring from the socket.
+
+use std::io::{self, ErrorKind, IoSliceMut};
+use std::os::fd::BorrowedFd;
+
+use ccl_core::transport::{Awaited, Label, Payload, Ring};
+use rustix::io::Errno;
+use rustix::net::{self, RecvAncillaryBuffer, RecvFlags};
+
+use crate::{HEADER_BYTES, decode};
+
+pub struct Receiver {
+    ring: Ring,
+    /// The ring's next message, and how much of its frame has been read.
+    next: u64,
+    read: usize,
+    header: [u8; HEADER_BYTES],
+    closed: bool,
+}
+
+impl Receiver {
+    pub fn new(ring: Ring) -> Self {
+        Self { ring, next: 0, read: 0, header: [0; HEADER_BYTES], closed: false }
+    }
+
+    pub fn check(&self) -> io::Result<()> {
+        match self.closed {
+            true => Err(io::Error::new(ErrorKind::UnexpectedEof, "the peer closed the connection")),
+            false => Ok(()),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `Carrier::fetch`.
+    pub unsafe fn fetch(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        awaited: Option<Awaited>,
+    ) -> io::Result<()> {
+        if !self.ring.has_room_for(self.next) {
+            return Ok(());
+        }
+        // Knowing the length saves a system call: header and bytes come in one.
+        let len = match awaited {
+            Some(awaited) => awaited.len as u64,
+            None => {
+                self.fill(socket, &mut [])?;
+                if self.read < HEADER_BYTES {
+                    return Ok(());
+                }
+                decode(self.header).1
+            }
+        };
+        let most = self.ring.geometry().slot_bytes();
+        let Some(len) = usize::try_from(len).ok().filter(|&len| len <= most) else {
+            let message = format!("a message of {len} bytes is over the link's limit of {most}");
+            return Err(io::Error::new(ErrorKind::InvalidData, message));
+        };
+        let (place, payload) = match awaited.and_then(|awaited| awaited.destination) {
+            Some(destination) if len != 0 => (destination, Payload::Landed),
+            _ => (self.ring.slot(self.next, len), Payload::Slot),
+        };
+        // SAFETY: the caller lends us the destination, and a slot with room is its producer's.
+        self.fill(socket, unsafe { std::slice::from_raw_parts_mut(place, len) })?;
+
+        let (signature, actual_len) = decode(self.header);
+        // A message of another length belongs to another call, as the executor will see.
+        if self.read == HEADER_BYTES + len
+            || (self.read >= HEADER_BYTES && actual_len != len as u64)
+        {
+            let label = Label::new(signature, actual_len.min(u32::MAX.into()) as usize, payload);
+            // SAFETY: we alone produce into this ring, and saw room above.
+            unsafe { self.ring.publish(self.next, label) };
+            (self.next, self.read) = (self.next + 1, 0);
+        } else if awaited.is_some() {
+            self.check()?;
+        }
+        Ok(())
+    }
+
+    /// Reads what has come of the header and of `bytes`.
+    fn fill(&mut self, socket: BorrowedFd<'_>, bytes: &mut [u8]) -> io::Result<()> {
+        if self.read >= HEADER_BYTES + bytes.len() {
+            return Ok(());
+        }
+        let header = &mut self.header[self.read.min(HEADER_BYTES)..];
+        let bytes = &mut bytes[self.read.saturating_sub(HEADER_BYTES)..];
+        let mut parts = [IoSliceMut::new(header), IoSliceMut::new(bytes)];
+        match net::recvmsg(
+            socket,
+            &mut parts,
+            &mut RecvAncillaryBuffer::default(),
+            RecvFlags::DONTWAIT,
+        ) {
+            Ok(received) if received.bytes == 0 => self.closed = true,
+            Ok(received) => self.read += received.bytes,
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    }
+}
