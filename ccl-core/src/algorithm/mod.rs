@@ -1,1 +1,26 @@
-//! Algorithms: pure functions from a call and a topology to a plan.
+//! Algorithms: pure functions from a call and a topology to a plan. See `docs/algorithms.md`.
+//!
+//! The [`Planner`] asks each algorithm for its `profile`, lets the `cost` model pick one, has that
+//! algorithm write a `script`, and `lower`s the script to a plan that respects the links' limits.
+
+mod bruck;
+mod choice;
+mod cost;
+mod direct;
+mod hierarchical;
+mod hypercube;
+mod job;
+mod lower;
+mod planner;
+mod profile;
+mod ring;
+mod script;
+mod topology;
+mod tree;
+mod tuning;
+
+pub use self::choice::{Algorithm, AlgorithmChoice, UnknownAlgorithm};
+pub use self::cost::Estimate;
+pub use self::planner::Planner;
+pub use self::topology::Topology;
+pub use self::tuning::{LinkModel, MAX_LANES, Tuning};

@@ -1,0 +1,126 @@
+//! The cost model: how a profile is cut into slices and lanes, and how long that should take.
+//!
+//! It uses only the arithmetic that IEEE 754 fixes, so that all machines agree on its results.
+
+use super::profile::{Flow, Leg, Profile};
+use super::tuning::{
+    CONTEXT_SWITCH_NS, LANES_PER_SLOT, MAX_DEPTH, MAX_LANES, MAX_PACKED, MIN_SLICE_BYTES, Reach,
+};
+use super::{Algorithm, Tuning};
+
+/// What the model predicts of one algorithm, for its busiest rank.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Estimate {
+    pub algorithm: Algorithm,
+    /// Messages that must follow one another.
+    pub hops: usize,
+    pub peers: usize,
+    /// Bytes within the host, in the busier direction.
+    pub near_bytes: usize,
+    /// Bytes between hosts, in the busier direction.
+    pub far_bytes: usize,
+    pub time_ns: f64,
+}
+
+/// How a call is cut up.
+#[derive(Clone, Copy, Debug)]
+pub struct Cut {
+    /// How often the slots of near and of far links are halved.
+    pub halvings: [u8; 2],
+    pub slice_bytes: usize,
+    pub lanes: usize,
+    /// Strands per lane.
+    pub depth: usize,
+}
+
+impl Cut {
+    /// `None` if the profile needs too much scratch memory.
+    pub fn of(profile: &Profile, tuning: &Tuning) -> Option<Self> {
+        let (mut slice_bytes, mut slots, mut halvings) = (usize::MAX, usize::MAX, [0; 2]);
+        for reach in [Reach::Near, Reach::Far] {
+            let (link, peers) = (tuning.link(reach), profile.peers[reach as usize]);
+            halvings[reach as usize] = link.halvings(peers, tuning.receive_budget);
+            if peers > 0 {
+                let geometry = link.halved(halvings[reach as usize]);
+                slice_bytes = slice_bytes.min(geometry.slot_bytes());
+                slots = slots.min(geometry.slots());
+            }
+        }
+        let longest = profile.legs.iter().map(|leg| leg.bytes).max().unwrap_or(0);
+        let lanes = longest / (slice_bytes / LANES_PER_SLOT);
+        let lanes = lanes.clamp(1, tuning.lanes.clamp(1, MAX_LANES));
+        let whole = Self { halvings, slice_bytes, lanes: 1, depth: 1 };
+        match profile.flow {
+            // Half the slots stay free for the steps that answer.
+            Flow::Lockstep => {
+                let depth = (longest / lanes).div_ceil(slice_bytes);
+                Some(Self { lanes, depth: depth.clamp(1, MAX_DEPTH.min(slots / 2)), ..whole })
+            }
+            Flow::Pipeline => {
+                let best = pipeline_slice(profile, tuning, longest / lanes);
+                Some(Self { lanes, slice_bytes: slice_bytes.min(best), ..whole })
+            }
+            Flow::Whole => Some(whole),
+            Flow::Packed(bytes) => (bytes <= MAX_PACKED.0
+                && bytes.div_ceil(slice_bytes) <= MAX_PACKED.1)
+                .then_some(whole),
+        }
+    }
+}
+
+/// Balances the cost of more messages against the time that the pipeline takes to fill.
+fn pipeline_slice(profile: &Profile, tuning: &Tuning, bytes: usize) -> usize {
+    if tuning.ranks_per_core > 1 {
+        return usize::MAX;
+    }
+    let links = profile.legs.iter().map(|leg| (leg, tuning.link(leg.reach)));
+    let per_message = links.clone().map(|(_, link)| link.per_message_ns).fold(0.0, f64::max);
+    let fill: f64 = links.map(|(leg, link)| leg.hops as f64 / link.bytes_per_ns).sum();
+    let best = (bytes as f64 * per_message / fill).sqrt() as usize;
+    best.clamp(MIN_SLICE_BYTES, 1 << 30).next_power_of_two()
+}
+
+pub fn estimate(algorithm: Algorithm, profile: &Profile, cut: Cut, tuning: &Tuning) -> Estimate {
+    let crowd = tuning.ranks_per_core.max(1) as f64;
+    let (mut waiting, mut work, mut bytes) = (0.0, [0.0; 2], [0_usize; 2]);
+    for leg in &profile.legs {
+        let link = tuning.link(leg.reach);
+        let slices = leg.bytes.div_ceil(cut.slice_bytes).max(1);
+        let byte_ns = sharers(leg, tuning) / link.bytes_per_ns;
+        let transfer = slices as f64 * link.per_message_ns + leg.bytes as f64 * byte_ns;
+        let busy = leg.transfers as f64 * transfer * (crowd * leg.spread).max(1.0);
+        let hops = leg.hops as f64;
+        let switches = hops * (crowd - 1.0) * CONTEXT_SWITCH_NS;
+        let turns = slices.div_ceil(cut.lanes * cut.depth) as f64;
+
+        waiting += hops * link.latency_ns + switches;
+        work[leg.reach as usize] += match profile.flow {
+            // Later slices hide their latency behind the other strands, if those have enough to do.
+            Flow::Lockstep | Flow::Whole | Flow::Packed(_) => {
+                busy.max((turns - 1.0) * hops * link.latency_ns) + (turns - 1.0) * switches
+            }
+            Flow::Pipeline => busy + (hops - 1.0).max(0.0) * transfer / slices as f64,
+        };
+        let sum = &mut bytes[leg.reach as usize];
+        *sum = sum.saturating_add(leg.transfers.saturating_mul(leg.bytes));
+    }
+    let [near, far] = work;
+    Estimate {
+        algorithm,
+        hops: profile.legs.iter().map(|leg| leg.hops).sum(),
+        peers: profile.peers.iter().sum(),
+        near_bytes: bytes[0],
+        far_bytes: bytes[1],
+        time_ns: waiting
+            + if profile.overlaps && crowd == 1.0 { near.max(far) } else { near + far },
+    }
+}
+
+/// How many flows share the link's speed.
+fn sharers(leg: &Leg, tuning: &Tuning) -> f64 {
+    match leg.reach {
+        Reach::Near => 1.0,
+        Reach::Far => (leg.flows as f64 / tuning.nics_per_host.max(1) as f64).max(1.0),
+    }
+}

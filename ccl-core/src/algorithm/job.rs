@@ -1,0 +1,81 @@
+//! What an algorithm is asked to do.
+
+use std::ops::Range;
+
+use super::Topology;
+use super::script::{Spot, input, output, peer};
+
+/// One rank's view of one window of a call. Lanes and strands each get a window of their own.
+#[derive(Clone, Debug)]
+pub struct Job<'a> {
+    pub rank: usize,
+    pub ranks: usize,
+    pub root: usize,
+    pub count: usize,
+    pub element_bytes: usize,
+    pub in_place: bool,
+    /// The part of `0..count` to work on.
+    pub window: Range<usize>,
+    pub topology: &'a Topology,
+    /// The same ranks, as if each had a host of its own.
+    pub flat: &'a Topology,
+    /// How many ranks of other hosts may send to one at a time, if they must wait for its leave.
+    pub senders: Option<usize>,
+}
+
+impl Job<'_> {
+    /// The window of `rank`'s share, in a buffer that holds a share per rank.
+    pub fn share(&self, rank: usize) -> Range<usize> {
+        rank * self.count + self.window.start..rank * self.count + self.window.end
+    }
+
+    /// One of `parts` nearly equal parts of the window.
+    pub fn chunk(&self, index: usize, parts: usize) -> Range<usize> {
+        part(&self.window, index, parts, self.element_bytes)
+    }
+
+    /// All other ranks, from the next one on, so that no two ranks start with the same peer.
+    pub fn others(&self) -> impl DoubleEndedIterator<Item = usize> + Clone + use<> {
+        (self.rank + 1..self.ranks).chain(0..self.rank)
+    }
+
+    /// What each of `ranks` contributes at this offset of its input.
+    pub fn contributions<I: IntoIterator<Item = usize>>(
+        &self,
+        ranks: I,
+        offset: usize,
+    ) -> impl Iterator<Item = Spot> + use<I> {
+        let me = self.rank;
+        ranks.into_iter().map(move |rank| if rank == me { input(offset) } else { peer(rank) })
+    }
+
+    pub fn is_far(&self, rank: usize) -> bool {
+        !self.topology.same_host(self.rank, rank)
+    }
+}
+
+/// This offset of this rank's output, and of the outputs of `peers`.
+pub fn outputs(
+    offset: usize,
+    peers: impl IntoIterator<Item = usize>,
+) -> impl Iterator<Item = Spot> {
+    let theirs = peers.into_iter().map(move |rank| peer(rank).landing(offset));
+    std::iter::once(output(offset)).chain(theirs)
+}
+
+/// One of `parts` nearly equal parts of `range`. Parts of some size are whole cache lines.
+pub fn part(
+    range: &Range<usize>,
+    index: usize,
+    parts: usize,
+    element_bytes: usize,
+) -> Range<usize> {
+    let line = 64 / element_bytes;
+    let unit = if range.len() >= 8 * line * parts { line } else { 1 };
+    let units = range.len().div_ceil(unit);
+    let edge = |index: usize| {
+        let units_before = index * (units / parts) + index.min(units % parts);
+        range.start + (units_before * unit).min(range.len())
+    };
+    edge(index)..edge(index + 1)
+}

@@ -1,0 +1,189 @@
+//! Turns scripts into a plan's lanes.
+
+use std::collections::HashMap;
+
+use smallvec::smallvec;
+
+use super::script::{Line, Script};
+use crate::plan::{Lane, Phase, Place, Plan, Route, Source, Step, Target};
+use crate::reduce::MAX_OPERANDS;
+
+/// Collects the lanes of a plan.
+pub struct Lowering {
+    slice: usize,
+    /// In place: an offset of the input and one of the output that are the same element.
+    alias: Option<(usize, usize)>,
+    /// Whether the call has no data, so that every step becomes a signal.
+    is_empty: bool,
+    plan: Plan,
+}
+
+impl Lowering {
+    pub fn new(slice: usize, alias: Option<(usize, usize)>, is_empty: bool) -> Self {
+        Self { slice, alias, is_empty, plan: Plan::default() }
+    }
+
+    /// Exposes the output, if that is allowed and some message is only stored there.
+    pub fn finish(self, algorithm: &'static str, may_expose: bool) -> Plan {
+        let stores = |step: &Step| {
+            matches!(step.sources[..], [Source { place: Place::Link(_), .. }])
+                && step.targets.iter().any(|target| matches!(target.place, Place::Output(_)))
+        };
+        let phases = self.plan.lanes.iter().flat_map(|lane| &lane.phases);
+        let exposes_output = may_expose && phases.flat_map(|phase| &phase.steps).any(stores);
+        Plan { algorithm, exposes_output, ..self.plan }
+    }
+
+    /// Adds a lane that takes the steps of its `strands` in turn, so that each link has a slice of
+    /// every strand under way.
+    pub fn add_lane(&mut self, strands: Vec<Script>, route: impl Fn(usize) -> Route) {
+        let mut lane = Lane::default();
+        let mut strands: Vec<_> = strands.into_iter().map(|s| s.phases.into_iter()).collect();
+        while let Some(phases) = strands.iter_mut().map(Iterator::next).collect::<Option<Vec<_>>>()
+        {
+            let mut steps = Vec::with_capacity(phases.len() * phases[0].len());
+            let lines = phases[0].len();
+            let mut phases: Vec<_> = phases.into_iter().map(Vec::into_iter).collect();
+            for _ in 0..lines {
+                for (strand, line) in phases.iter_mut().filter_map(Iterator::next).enumerate() {
+                    if let Some(step) = self.needed(line, strand) {
+                        narrow(step, &mut steps);
+                    }
+                }
+            }
+            self.add_phase(&mut lane, steps);
+        }
+        self.number_links(&mut lane, route);
+        if !lane.phases.is_empty() {
+            self.plan.lanes.push(lane);
+        }
+    }
+
+    /// What is left to do of a line.
+    fn needed(&self, Line { mut step, is_signal }: Line, strand: usize) -> Option<Step> {
+        if is_signal {
+            return (strand == 0).then_some(step);
+        }
+        if self.is_empty {
+            step.sources.retain(|source| source.place.link().is_some());
+            step.targets.retain(|target| target.place.link().is_some());
+            step.targets.iter_mut().for_each(|target| target.lands = None);
+            step.lends = false;
+            return (step.sources.len() + step.targets.len() > 0).then_some(step);
+        }
+        if let ([Source { place: Place::Input(from), .. }], Some((input, output))) =
+            (&step.sources[..], self.alias)
+        {
+            let itself = (from + output).checked_sub(input).map(Place::Output);
+            step.targets.retain(|target| Some(target.place) != itself);
+        }
+        step.lends &= step.targets.iter().any(|target| target.place.link().is_some());
+        (step.len > 0 && !step.targets.is_empty()).then_some(step)
+    }
+
+    fn add_phase(&self, lane: &mut Lane, mut steps: Vec<Step>) {
+        if steps.iter().flat_map(places).any(|place| matches!(place, Place::Scratch(_))) {
+            steps = unroll(&steps, self.slice);
+        }
+        for step in &steps {
+            let len = step.len.min(self.slice);
+            for place in places(step) {
+                match place {
+                    Place::Scratch(offset) => lane.scratch = lane.scratch.max(offset + len),
+                    Place::Accumulator => lane.accumulator = lane.accumulator.max(len),
+                    _ => {}
+                }
+            }
+        }
+        if !steps.is_empty() {
+            lane.phases.push(Phase { slice: self.slice, steps });
+        }
+    }
+
+    /// Replaces the peers' ranks with indices of routes.
+    fn number_links(&mut self, lane: &mut Lane, route: impl Fn(usize) -> Route) {
+        let routes = &mut self.plan.routes;
+        let mut indices: HashMap<_, _> = routes.iter().copied().zip(0..).collect();
+        for step in lane.phases.iter_mut().flat_map(|phase| &mut phase.steps) {
+            for place in places_mut(step) {
+                if let Place::Link(link) = place {
+                    *link = *indices.entry(route(*link)).or_insert_with_key(|&route| {
+                        routes.push(route);
+                        routes.len() - 1
+                    });
+                }
+            }
+        }
+    }
+}
+
+/// Splits a step that has too many sources or targets.
+fn narrow(mut step: Step, steps: &mut Vec<Step>) {
+    if step.sources.len().max(step.targets.len()) <= MAX_OPERANDS {
+        return steps.push(step);
+    }
+    let (len, sources) = (step.len, std::mem::take(&mut step.sources));
+    let mut sources = sources.into_iter();
+    step.sources.extend(sources.by_ref().take(MAX_OPERANDS));
+    while sources.len() > 0 {
+        let mut partial =
+            Step { len, sources: std::mem::take(&mut step.sources), ..Step::default() };
+        if len > 0 {
+            let terms = partial.sources.iter().map(|source| source.terms).sum();
+            partial.targets.push(Target { place: Place::Accumulator, lands: None });
+            step.sources.push(Source { place: Place::Accumulator, terms });
+        }
+        steps.push(partial);
+        step.sources.extend(sources.by_ref().take(MAX_OPERANDS - 1));
+    }
+
+    // Further targets get a copy of a local source, or else of the finished output.
+    let rest: Vec<_> = step.targets.drain(step.targets.len().min(MAX_OPERANDS)..).collect();
+    let (sources, lends) = match step.sources[..] {
+        _ if len == 0 || rest.is_empty() => (smallvec![], false),
+        [source] if step.is_copy() && source.place.link().is_none() => {
+            (smallvec![source], step.lends)
+        }
+        _ => (smallvec![Source { place: step.targets[0].place, terms: 1 }], true),
+    };
+    steps.push(step);
+    for targets in rest.chunks(MAX_OPERANDS) {
+        steps.push(Step { len, sources: sources.clone(), targets: targets.into(), lends });
+    }
+}
+
+/// Writes out a phase's rounds, since a plan's scratch offsets stay the same from round to round.
+fn unroll(steps: &[Step], slice: usize) -> Vec<Step> {
+    let mut unrolled = Vec::with_capacity(steps.len());
+    let mut unfinished: Vec<_> = steps.iter().collect();
+    let mut start = 0;
+    while !unfinished.is_empty() {
+        for &step in &unfinished {
+            let mut piece = Step { len: slice.min(step.len - start), ..step.clone() };
+            for place in places_mut(&mut piece) {
+                if let Place::Input(at) | Place::Output(at) | Place::Scratch(at) = place {
+                    *at += start;
+                }
+            }
+            piece
+                .targets
+                .iter_mut()
+                .flat_map(|target| &mut target.lands)
+                .for_each(|at| *at += start);
+            unrolled.push(piece);
+        }
+        start += slice;
+        unfinished.retain(|step| step.len > start);
+    }
+    unrolled
+}
+
+fn places(step: &Step) -> impl Iterator<Item = Place> {
+    let sources = step.sources.iter().map(|source| source.place);
+    sources.chain(step.targets.iter().map(|target| target.place))
+}
+
+fn places_mut(step: &mut Step) -> impl Iterator<Item = &mut Place> {
+    let sources = step.sources.iter_mut().map(|source| &mut source.place);
+    sources.chain(step.targets.iter_mut().map(|target| &mut target.place))
+}

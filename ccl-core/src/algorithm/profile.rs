@@ -1,0 +1,292 @@
+//! Which algorithms each collective has, and what each asks of the links of its busiest rank.
+//!
+//! A profile depends on no rank's own place, so all ranks draw the same conclusions from it.
+
+use super::job::Job;
+use super::script::Script;
+use super::tree::RADIX;
+use super::tuning::{MAX_IMBALANCE, Reach};
+use super::{Algorithm, Topology, bruck, direct, hierarchical, hypercube, ring, tree};
+use crate::call::Collective;
+
+/// How an algorithm's slices follow each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    /// A rank awaits an answer to each slice, so several strands must keep the links busy.
+    Lockstep,
+    /// Slices stream one way, through all hops at once.
+    Pipeline,
+    /// Messages span several shares, so the call cannot be cut into windows.
+    Whole,
+    /// Like `Whole`, through this many bytes of scratch memory.
+    Packed(usize),
+}
+
+/// Transfers of one size over one kind of link.
+#[derive(Clone, Copy, Debug)]
+pub struct Leg {
+    pub reach: Reach,
+    /// Messages that must follow one another.
+    pub hops: usize,
+    /// How many transfers the busiest rank sends, or receives if that is more.
+    pub transfers: usize,
+    pub bytes: usize,
+    /// How many ranks of a host do so at once.
+    pub flows: usize,
+    /// The mean rank's load, as a share of the busiest's.
+    pub spread: f64,
+}
+
+pub struct Profile {
+    pub write: fn(&Job, &mut Script),
+    pub flow: Flow,
+    /// The most peers of a rank, whatever the root: near ones, then far ones.
+    pub peers: [usize; 2],
+    pub legs: Vec<Leg>,
+    /// Whether near and far legs run at the same time.
+    pub overlaps: bool,
+}
+
+impl Profile {
+    /// `bytes` is the size of `count` elements. `None` if there is no such algorithm here.
+    pub fn of(
+        collective: Collective,
+        algorithm: Algorithm,
+        bytes: usize,
+        topology: &Topology,
+    ) -> Option<Self> {
+        use {Algorithm::*, Collective::*, Flow::*};
+        let on = Layout::of(topology);
+        let (chunk, whole) = (bytes.div_ceil(on.ranks), bytes.saturating_mul(on.ranks));
+        let (star, has_rails) = (1.0 / on.ranks as f64, on.has_rails());
+        Some(match (collective, algorithm) {
+            (AllReduce | Barrier, OneShot) => on.all_pairs(direct::one_shot_all_reduce, 1, bytes),
+            (AllReduce | Barrier, Tree) => on.tree(tree::all_reduce, Lockstep, 2, bytes),
+            (AllReduce | Barrier, Doubling) => on.doubling(bytes),
+            (AllReduce, Direct) => on.all_pairs(direct::all_reduce, 2, chunk),
+            (AllReduce, Halving) => on.halving(bytes),
+            (AllReduce, Ring) => on.ring(ring::all_reduce, 2, chunk),
+            (AllReduce, Hierarchical) if has_rails => on.rails(hierarchical::all_reduce, 2, bytes),
+
+            (ReduceScatter, Direct) => on.all_pairs(direct::reduce_scatter, 1, bytes),
+            (ReduceScatter, Halving) => on.halving_shares(whole),
+            (ReduceScatter, Ring) => on.ring(ring::reduce_scatter, 1, bytes),
+            (ReduceScatter, Hierarchical) if has_rails => {
+                on.rails(hierarchical::reduce_scatter, 1, whole)
+            }
+
+            (AllGather, Direct) => on.all_pairs(direct::all_gather, 1, bytes),
+            (AllGather, Bruck) => {
+                on.bruck(bruck::all_gather, Whole, |held| held.min(on.ranks - held) * bytes)
+            }
+            (AllGather, Ring) => on.ring(ring::all_gather, 1, bytes),
+            (AllGather, Hierarchical) if has_rails => on.rails(hierarchical::all_gather, 1, whole),
+
+            (AllToAll, Direct) => on.all_pairs(direct::all_to_all, 1, bytes),
+            (AllToAll, Bruck) => on.bruck(bruck::all_to_all, Packed(whole), |_| whole / 2),
+
+            (Broadcast, Direct) => on.star(direct::broadcast, bytes, star),
+            (Broadcast, Tree) => on.tree(tree::broadcast, Pipeline, 1, bytes),
+            (Broadcast, Ring) => on.chain(ring::broadcast, bytes),
+
+            (Reduce, OneShot) => on.star(direct::one_shot_reduce, bytes, star),
+            (Reduce, Direct) => on.all_pairs(direct::reduce, 2, chunk),
+            (Reduce, Tree) => on.tree(tree::reduce, Pipeline, 1, bytes),
+            (Reduce, Ring) => on.chain(ring::reduce, bytes),
+
+            (Gather, Direct) => on.star(direct::gather, bytes, star),
+            (Gather, Tree) => on.tree_of_shares(tree::gather, bytes),
+            (Scatter, Direct) => on.star(direct::scatter, bytes, star),
+            (Scatter, Tree) => on.tree_of_shares(tree::scatter, bytes),
+            _ => return None,
+        })
+    }
+
+    fn new(
+        write: Write,
+        flow: Flow,
+        peers: [usize; 2],
+        legs: impl IntoIterator<Item = Leg>,
+    ) -> Self {
+        let legs = legs.into_iter().filter(|leg| leg.transfers > 0).collect();
+        Self { write, flow, peers, legs, overlaps: false }
+    }
+
+    fn overlapping(self) -> Self {
+        Self { overlaps: true, ..self }
+    }
+}
+
+type Write = fn(&Job, &mut Script);
+
+fn leg(reach: Reach, hops: usize, transfers: usize, bytes: usize) -> Leg {
+    Leg { reach, hops, transfers, bytes, flows: 1, spread: 1.0 }
+}
+
+#[derive(Clone, Copy)]
+struct Layout {
+    ranks: usize,
+    hosts: usize,
+    /// The sizes of the smallest and the largest host.
+    rails: usize,
+    mates: usize,
+}
+
+impl Layout {
+    fn of(topology: &Topology) -> Self {
+        let (ranks, hosts) = (topology.ranks(), topology.hosts());
+        Self { ranks, hosts, rails: topology.rails(), mates: topology.largest_host() }
+    }
+
+    fn has_rails(self) -> bool {
+        self.hosts > 1 && self.mates > 1 && self.mates <= MAX_IMBALANCE * self.rails
+    }
+
+    fn widest_reach(self) -> Reach {
+        if self.hosts > 1 { Reach::Far } else { Reach::Near }
+    }
+
+    /// The most near and far peers among any `peers` of a rank.
+    fn any(self, peers: usize) -> [usize; 2] {
+        [peers.min(self.mates - 1), peers.min(self.ranks - self.rails)]
+    }
+
+    fn all_pairs(self, write: Write, passes: usize, bytes: usize) -> Profile {
+        let near_hops = if self.hosts > 1 { 0 } else { passes };
+        let near = leg(Reach::Near, near_hops, passes * (self.mates - 1), bytes);
+        let far = leg(Reach::Far, passes, passes * (self.ranks - self.mates), bytes);
+        let legs = [near, Leg { flows: self.mates, ..far }];
+        Profile::new(write, Flow::Lockstep, self.any(self.ranks), legs).overlapping()
+    }
+
+    fn star(self, write: Write, bytes: usize, spread: f64) -> Profile {
+        let Profile { peers, legs, .. } = self.all_pairs(write, 1, bytes);
+        let legs = legs.into_iter().map(|leg| Leg { flows: 1, spread, ..leg });
+        Profile::new(write, Flow::Pipeline, peers, legs).overlapping()
+    }
+
+    /// A ring's or chain's legs, if `hops` of them are walked and each link has `transfers`.
+    fn round(self, hops: usize, transfers: usize, bytes: usize) -> [Leg; 2] {
+        let far = if self.hosts > 1 { (hops * self.hosts).div_ceil(self.ranks) } else { 0 };
+        [
+            leg(Reach::Near, hops - far, if self.mates > 1 { transfers } else { 0 }, bytes),
+            leg(Reach::Far, far, if self.hosts > 1 { transfers } else { 0 }, bytes),
+        ]
+    }
+
+    fn ring(self, write: Write, passes: usize, bytes: usize) -> Profile {
+        let hops = passes * (self.ranks - 1);
+        Profile::new(write, Flow::Lockstep, self.any(2), self.round(hops, hops, bytes))
+            .overlapping()
+    }
+
+    fn chain(self, write: Write, bytes: usize) -> Profile {
+        let spread = (self.ranks - 1) as f64 / self.ranks as f64;
+        let legs = self.round(self.ranks - 1, 1, bytes).map(|leg| Leg { spread, ..leg });
+        Profile::new(write, Flow::Pipeline, self.any(2), legs).overlapping()
+    }
+
+    fn rails(self, write: Write, passes: usize, whole: usize) -> Profile {
+        let piece = whole.div_ceil(self.hosts * self.rails);
+        let near = leg(Reach::Near, passes, passes * self.hosts * (self.mates - 1), piece);
+        let hops = passes * (self.hosts - 1);
+        let far = Leg { flows: self.rails, ..leg(Reach::Far, hops, hops, piece) };
+        let peers = [self.mates - 1, 2.min(self.hosts - 1)];
+        Profile::new(write, Flow::Lockstep, peers, [near, far]).overlapping()
+    }
+
+    fn tree(self, write: Write, flow: Flow, passes: usize, bytes: usize) -> Profile {
+        let tier = |reach, nodes: usize| {
+            let (levels, children) = (tree_levels(nodes).count(), tree_children(nodes));
+            let spread = (nodes - 1) as f64 / (nodes * children.max(1)) as f64;
+            Leg { spread, ..leg(reach, passes * levels, passes * children, bytes) }
+        };
+        let peers = [tree_children(self.mates), tree_children(self.hosts)];
+        Profile::new(
+            write,
+            flow,
+            peers,
+            [tier(Reach::Near, self.mates), tier(Reach::Far, self.hosts)],
+        )
+    }
+
+    fn tree_of_shares(self, write: Write, bytes: usize) -> Profile {
+        let whole = self.ranks.saturating_mul(bytes);
+        let levels = tree_levels(self.ranks).map(|(span, children)| Leg {
+            spread: 1.0 / (span * (children + 1)) as f64,
+            ..leg(self.widest_reach(), 1, children, span * bytes)
+        });
+        // Any root but the first rank is a further hop away.
+        let to_root =
+            Leg { spread: 1.0 / self.ranks as f64, ..leg(self.widest_reach(), 1, 1, whole) };
+        let peers = self.any(tree_children(self.ranks));
+        Profile::new(write, Flow::Packed(whole), peers, levels.chain([to_root]))
+    }
+
+    fn doubling(self, bytes: usize) -> Profile {
+        self.hypercube(hypercube::doubling, 1, bytes, |_| (1, bytes))
+    }
+
+    fn halving(self, bytes: usize) -> Profile {
+        let rails = if self.hosts > 1 { self.rails } else { 1 };
+        let chunk = bytes.div_ceil(rails);
+        self.hypercube(hypercube::halving, rails, chunk, |level| (2, chunk.div_ceil(2 << level)))
+    }
+
+    /// `level` gives the hops and the bytes of each level.
+    fn hypercube(
+        self,
+        write: Write,
+        rails: usize,
+        chunk: usize,
+        level: impl Fn(u32) -> (usize, usize),
+    ) -> Profile {
+        let (members, mates) =
+            if self.hosts > 1 { (self.hosts, self.mates) } else { (self.ranks, 1) };
+        let (levels, guests) = (members.ilog2(), usize::from(!members.is_power_of_two()));
+        let spread = (rails << levels) as f64 / self.ranks as f64;
+        let along_rail =
+            (0..levels).map(level).chain([(2 * guests, chunk)]).map(|(hops, bytes)| Leg {
+                flows: rails,
+                spread,
+                ..leg(self.widest_reach(), hops, hops, bytes)
+            });
+        let within_host = Leg { spread, ..leg(Reach::Near, 2, 2 * (mates - 1), chunk) };
+        let partners = levels as usize + guests;
+        let peers = if self.hosts > 1 { [mates - 1, partners] } else { [partners, 0] };
+        Profile::new(write, Flow::Lockstep, peers, along_rail.chain([within_host]))
+    }
+
+    fn halving_shares(self, whole: usize) -> Profile {
+        let (levels, guests) = (self.ranks.ilog2(), usize::from(!self.ranks.is_power_of_two()));
+        let halves = (0..levels).map(|level| (1, whole.div_ceil(2 << level)));
+        let legs = halves.chain([(guests, whole), (guests, whole / self.ranks)]);
+        let legs = legs.map(|(hops, bytes)| self.by_all(hops, bytes));
+        let peers = self.any(levels as usize + guests);
+        Profile::new(hypercube::reduce_scatter, Flow::Packed(whole), peers, legs)
+    }
+
+    fn bruck(self, write: Write, flow: Flow, bytes: impl Fn(usize) -> usize) -> Profile {
+        let levels = self.ranks.next_power_of_two().ilog2() as usize;
+        let legs = (0..levels).map(|level| self.by_all(1, bytes(1 << level)));
+        Profile::new(write, flow, self.any(2 * levels), legs)
+    }
+
+    /// Hops that every rank makes with no regard to hosts.
+    fn by_all(self, hops: usize, bytes: usize) -> Leg {
+        Leg { flows: self.mates, ..leg(self.widest_reach(), hops, hops, bytes) }
+    }
+}
+
+/// For each level of the first node's children: the size of their subtrees, and their number.
+fn tree_levels(nodes: usize) -> impl Iterator<Item = (usize, usize)> {
+    let spans = std::iter::successors(Some(1), |span| Some(span * RADIX));
+    spans.take_while(move |&span| span < nodes).map(move |span| {
+        let children = nodes.div_ceil(span).min(RADIX) - 1;
+        (span, children)
+    })
+}
+
+fn tree_children(nodes: usize) -> usize {
+    tree_levels(nodes).map(|(_, children)| children).sum()
+}

@@ -1,0 +1,108 @@
+//! Which ranks share a host.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+/// The ranks, grouped by host.
+///
+/// Hosts are numbered in the order of their lowest ranks. Lining the ranks up host by host gives
+/// each a *position*, and rings and trees follow positions, not rank numbers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Topology {
+    host_of: Vec<usize>,
+    position_of: Vec<usize>,
+    rank_at: Vec<usize>,
+    /// The position of each host's first rank, and then the number of ranks.
+    starts: Vec<usize>,
+    smallest_host: usize,
+    largest_host: usize,
+}
+
+impl Topology {
+    /// Ranks with equal labels share a host.
+    ///
+    /// # Panics
+    ///
+    /// If there is no rank.
+    pub fn new(host_of_rank: &[u32]) -> Self {
+        assert!(!host_of_rank.is_empty(), "a topology needs a rank");
+        let mut numbers = HashMap::new();
+        let number = |label| {
+            let next = numbers.len();
+            *numbers.entry(label).or_insert(next)
+        };
+        let host_of: Vec<usize> = host_of_rank.iter().map(number).collect();
+
+        let mut sizes = vec![0; numbers.len()];
+        host_of.iter().for_each(|&host| sizes[host] += 1);
+        let mut starts = vec![0];
+        sizes.iter().enumerate().for_each(|(host, size)| starts.push(starts[host] + size));
+
+        let mut free = starts.clone();
+        let mut position_of = Vec::with_capacity(host_of.len());
+        let mut rank_at = vec![0; host_of.len()];
+        for (rank, &host) in host_of.iter().enumerate() {
+            position_of.push(free[host]);
+            rank_at[free[host]] = rank;
+            free[host] += 1;
+        }
+        let smallest_host = sizes.iter().copied().fold(usize::MAX, usize::min);
+        let largest_host = sizes.iter().copied().fold(0, usize::max);
+        Self { host_of, position_of, rank_at, starts, smallest_host, largest_host }
+    }
+
+    /// Fills hosts of `per_host` ranks in rank order. The last may be smaller.
+    pub fn uniform(ranks: usize, per_host: usize) -> Self {
+        Self::new(&(0..ranks).map(|rank| (rank / per_host) as u32).collect::<Vec<_>>())
+    }
+
+    /// How many ranks there are.
+    pub fn ranks(&self) -> usize {
+        self.host_of.len()
+    }
+
+    /// How many hosts there are.
+    pub fn hosts(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    /// Whether two ranks share a host.
+    pub fn same_host(&self, a: usize, b: usize) -> bool {
+        self.host_of[a] == self.host_of[b]
+    }
+
+    pub(super) fn host_of(&self, rank: usize) -> usize {
+        self.host_of[rank]
+    }
+
+    /// The ranks of a host, lowest first.
+    pub(super) fn ranks_on(&self, host: usize) -> &[usize] {
+        &self.rank_at[self.positions(host..host + 1)]
+    }
+
+    /// A rank's index among those of its host.
+    pub(super) fn local_index(&self, rank: usize) -> usize {
+        self.position_of[rank] - self.starts[self.host_of[rank]]
+    }
+
+    pub(super) fn positions(&self, hosts: Range<usize>) -> Range<usize> {
+        self.starts[hosts.start]..self.starts[hosts.end]
+    }
+
+    pub(super) fn position_of(&self, rank: usize) -> usize {
+        self.position_of[rank]
+    }
+
+    pub(super) fn rank_at(&self, position: usize) -> usize {
+        self.rank_at[position]
+    }
+
+    /// How many ranks every host has at least. Rail `r` joins the `r`th ranks of all hosts.
+    pub(super) fn rails(&self) -> usize {
+        self.smallest_host
+    }
+
+    pub(super) fn largest_host(&self) -> usize {
+        self.largest_host
+    }
+}
