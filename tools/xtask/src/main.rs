@@ -1,5 +1,6 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
+mod kernels;
 mod sim;
 
 use std::ffi::OsString;
@@ -14,6 +15,12 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Compile the GPU kernel to the committed PTX, and check it
+    Kernels {
+        /// Fail if the committed PTX is stale, instead of rewriting it
+        #[arg(long)]
+        check: bool,
+    },
     /// Run a command with the simulated GPU in place of the CUDA driver
     Sim {
         /// The program and its arguments
@@ -31,6 +38,7 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
+        Task::Kernels { check } => kernels::run(check),
         Task::Sim { command } => sim::run(&command[0], &command[1..]),
         Task::Lab { arguments } => {
             exec(Command::new(repository().join("tools/lab/roce-lab")).args(arguments))
