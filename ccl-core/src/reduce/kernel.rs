@@ -21,11 +21,13 @@ pub struct Step<'a> {
 
 impl Step<'_> {
     /// Whether this only adds two narrow sources into one or two narrow targets, as rings do.
+    /// Streaming is left out, since it waits for memory and gains nothing from a tighter loop.
     pub fn is_pair(&self) -> bool {
         matches!(self.op, Op::Sum | Op::Avg)
             && self.divisor.is_none()
             && matches!(self.sources, [first, _] if !first.wide)
-            && matches!(self.targets, [first] | [first, _] if !first.wide)
+            && matches!(self.targets.len(), 1 | 2)
+            && self.targets.iter().all(|target| !target.wide && !target.stream)
     }
 }
 
@@ -92,8 +94,7 @@ impl<F: Format<K>, const K: usize> Loop for Pairs<F, K> {
         let (a, b) = (step.sources[0].data, step.sources[1].data);
         let (scale_a, scale_b) = (V::splat(step.scales[0]), V::splat(step.scales[1]));
         let averages = F::Wide::IS_FLOAT && step.op == Op::Avg;
-        let place = |target: &Destination| (target.data, streams::<V>(target, start));
-        let (first, second) = (place(&step.targets[0]), step.targets.get(1).map(place));
+        let (first, second) = (step.targets[0].data, step.targets.get(1).map(|target| target.data));
 
         let mut offset = start;
         while offset < end {
@@ -109,9 +110,9 @@ impl<F: Format<K>, const K: usize> Loop for Pairs<F, K> {
                     sum[j] = F::Wide::combine(Op::Sum, sum[j], term[j]);
                 }
                 let sum = F::narrow(sum);
-                store(sum, first.0.add(offset).cast(), first.1);
-                if let Some((data, stream)) = second {
-                    store(sum, data.add(offset).cast(), stream);
+                first.add(offset).cast::<V>().write_unaligned(sum);
+                if let Some(second) = second {
+                    second.add(offset).cast::<V>().write_unaligned(sum);
                 }
             }
             offset += V::BYTES;
@@ -275,7 +276,7 @@ impl<const WHOLE: bool> Block<WHOLE> {
                 for (i, vector) in vectors.iter().enumerate() {
                     vector.store_part(to.wrapping_add(i).cast(), self.bytes_of::<V>(index + i));
                 }
-            } else if streams::<V>(target, self.offset) {
+            } else if target.stream && to.is_aligned() {
                 for (i, vector) in vectors.iter().enumerate() {
                     vector.stream(to.wrapping_add(i));
                 }
@@ -300,17 +301,4 @@ unsafe fn apply<V: Vector, A: Accumulator, const K: usize, const N: usize>(
     unsafe {
         each!(i < N, j < K => values[i][j] = A::float(op, values[i][j], by));
     }
-}
-
-/// Whether `target` asks for streaming stores, and is aligned for them at `offset`.
-#[inline(always)]
-fn streams<V: Vector>(target: &Destination, offset: usize) -> bool {
-    target.stream && (target.data.addr() + offset).is_multiple_of(V::BYTES)
-}
-
-/// Needs a CPU with `V`, and `to` to be valid and, if it is to `stream`, aligned.
-#[inline(always)]
-unsafe fn store<V: Vector>(vector: V, to: *mut V, stream: bool) {
-    // SAFETY: the contract is the same.
-    unsafe { if stream { vector.stream(to) } else { to.write_unaligned(vector) } }
 }

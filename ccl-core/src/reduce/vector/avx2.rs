@@ -16,9 +16,6 @@ pub fn is_supported() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
 }
 
-/// Gathers the lower halves of four `f32`s, then their upper halves.
-const SEPARATE_HALVES: [u8; 16] = [0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15];
-
 /// Selects the NaNs among 16-bit floats whose infinity has these bits.
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -102,9 +99,10 @@ impl Vector for Avx2 {
     #[inline]
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn narrow_bf16([low, high]: [Self; 2]) -> Self {
-        let halves = |x| _mm256_shuffle_epi8(x, cast([SEPARATE_HALVES; 2]));
-        let (low, high) = (halves(low.0), halves(high.0));
-        let (lost, kept) = (_mm256_unpacklo_epi64(low, high), _mm256_unpackhi_epi64(low, high));
+        let upper = |x: Self| _mm256_srli_epi32::<16>(x.0);
+        let lower = |x: Self| _mm256_and_si256(x.0, _mm256_set1_epi32(0xffff));
+        let kept = _mm256_packus_epi32(upper(low), upper(high));
+        let lost = _mm256_packus_epi32(lower(low), lower(high));
         // An odd result tips a tie upwards. Flipping the sign makes the comparison unsigned.
         let tipped = _mm256_or_si256(lost, _mm256_and_si256(kept, _mm256_set1_epi16(1)));
         let excess = _mm256_xor_si256(tipped, _mm256_set1_epi16(i16::MIN));
