@@ -412,3 +412,16 @@ fn names_and_codes_round_trip() {
         r#"unknown operator "xor": expected one of sum, prod, max, min, avg"#
     );
 }
+
+#[test]
+fn the_widest_instruction_set_is_chosen() {
+    #[cfg(target_arch = "x86_64")]
+    let widest = match (is_x86_feature_detected!("avx512vl"), is_x86_feature_detected!("avx2")) {
+        (true, _) => "AVX-512",
+        (_, true) => "AVX2",
+        _ => "portable",
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    let widest = if cfg!(target_arch = "aarch64") { "NEON" } else { "portable" };
+    assert_eq!(InstructionSet::fastest().name(), widest);
+}
