@@ -33,7 +33,7 @@ impl Backoff {
         (self.spins_left, self.since) = (self.spins, None);
     }
 
-    /// Spins once, or returns false if it is time to [`pause`](Self::pause).
+    /// Spins once, or returns false if it is time to [`give_way`](Self::give_way).
     #[inline]
     pub fn spin(&mut self) -> bool {
         if self.spins_left == 0 {
@@ -42,6 +42,11 @@ impl Backoff {
         self.spins_left -= 1;
         std::hint::spin_loop();
         true
+    }
+
+    /// Whether the wait has outlasted the spinning.
+    pub fn is_past_spinning(&self) -> bool {
+        self.since.is_some()
     }
 
     /// Lets other threads run, or returns false if it is time to sleep.

@@ -1,0 +1,311 @@
+//! The control plane's logic. It does no I/O, and time is an argument, so it can be simulated.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ccl_core::call::{Collective, Signature};
+use serde::{Deserialize, Serialize};
+
+use super::overlay;
+use super::recorder::{Recorder, has_reached};
+use super::roll::{Answer, Roll};
+use crate::Error;
+use crate::rendezvous::Roster;
+
+/// How often a rank looks whether it has made new calls, and tells its neighbours of them.
+const HEARTBEAT: Duration = Duration::from_millis(250);
+const CALLS_PER_HEARTBEAT: u64 = 16;
+/// Answers to a roll call are passed on in batches, this far apart at least.
+const BATCH: Duration = Duration::from_millis(5);
+/// How long ranks get to answer a roll call, where the timeout allows.
+const ANSWER_TIME: Duration = Duration::from_secs(2);
+/// The longest wait without a warning.
+const QUIET_TIME: Duration = Duration::from_secs(30);
+
+/// What a rank tells all its neighbours.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Message {
+    /// Its recent collectives, the latest last.
+    Calls(Vec<Signature>),
+    /// The same, from a rank that is leaving in good order.
+    Goodbye(Vec<Signature>),
+    Roll(Vec<Answer>),
+    Failure(Error),
+}
+
+/// A wait in which nothing moves. The waiter keeps it, and shows it to [`Machine::waiting`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Vigil {
+    pub call: Signature,
+    pub peer: usize,
+    pub since: Duration,
+    last_seen: Duration,
+    /// The roll call that will explain it: its round, and when it began.
+    asked: Option<(u32, Duration)>,
+    has_warned: bool,
+}
+
+impl Vigil {
+    pub fn new(call: Signature, peer: usize, since: Duration) -> Self {
+        Self { call, peer, since, last_seen: since, asked: None, has_warned: false }
+    }
+}
+
+#[derive(Default)]
+struct Neighbour {
+    calls: Vec<Signature>,
+    has_left: bool,
+}
+
+pub(crate) struct Machine {
+    rank: usize,
+    roster: Arc<Roster>,
+    timeout: Duration,
+    recorder: Arc<Recorder>,
+    neighbours: BTreeMap<usize, Neighbour>,
+    roll: Roll,
+    /// How many collectives the last heartbeat covered.
+    announced: u64,
+    next_heartbeat: Duration,
+    next_batch: Duration,
+    failure: Option<Error>,
+    outbox: Vec<Message>,
+}
+
+impl Machine {
+    pub fn new(
+        rank: usize,
+        roster: Arc<Roster>,
+        timeout: Duration,
+        recorder: Arc<Recorder>,
+    ) -> Self {
+        let neighbours = overlay::neighbours(rank, roster.size()).into_iter();
+        Self {
+            neighbours: neighbours.map(|rank| (rank, Neighbour::default())).collect(),
+            rank,
+            roster,
+            timeout,
+            recorder,
+            roll: Roll::default(),
+            announced: 0,
+            next_heartbeat: Duration::ZERO,
+            next_batch: Duration::ZERO,
+            failure: None,
+            outbox: Vec::new(),
+        }
+    }
+
+    /// The first failure that this rank saw or heard of.
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    pub fn has_left(&self, rank: usize) -> bool {
+        self.neighbours.get(&rank).is_some_and(|neighbour| neighbour.has_left)
+    }
+
+    pub fn has_output(&self) -> bool {
+        !self.outbox.is_empty() || self.roll.has_news()
+    }
+
+    /// What to send to every neighbour, in order.
+    pub fn take_messages(&mut self) -> Vec<Message> {
+        std::mem::take(&mut self.outbox)
+    }
+
+    pub fn fail(&mut self, error: Error) {
+        if self.failure.is_none() {
+            self.outbox.push(Message::Failure(error.clone()));
+            self.failure = Some(error);
+        }
+    }
+
+    pub fn leave(&mut self) {
+        if self.failure.is_none() {
+            self.outbox.push(Message::Goodbye(self.recorder.recent(CALLS_PER_HEARTBEAT)));
+        }
+    }
+
+    pub fn receive(&mut self, now: Duration, from: usize, message: Message) {
+        let is_goodbye = matches!(message, Message::Goodbye(_));
+        match message {
+            Message::Failure(error) => self.fail(error),
+            Message::Calls(calls) | Message::Goodbye(calls) => {
+                if let Some(neighbour) = self.neighbours.get_mut(&from) {
+                    *neighbour = Neighbour { calls, has_left: is_goodbye };
+                    self.compare_calls(from);
+                }
+                if is_goodbye && self.roll.started.is_some() {
+                    self.answer(now, self.roll.round);
+                }
+            }
+            Message::Roll(answers) => {
+                for answer in answers {
+                    if answer.rank < self.roster.size() && self.roll.hear(now, answer) {
+                        self.answer(now, answer.round);
+                    }
+                }
+            }
+        }
+    }
+
+    /// The neighbour's end of the connection has closed, which only its process's end can cause.
+    pub fn disconnected(&mut self, from: usize) {
+        if !self.has_left(from) {
+            self.fail(Error::Died { peer: self.roster.peer(from) });
+        }
+    }
+
+    /// Returns when to tick next, at the latest.
+    pub fn tick(&mut self, now: Duration) -> Duration {
+        if now >= self.next_heartbeat {
+            self.next_heartbeat = now + HEARTBEAT;
+            let count = self.recorder.count();
+            if count != self.announced && self.failure.is_none() {
+                self.announced = count;
+                self.outbox.push(Message::Calls(self.recorder.recent(CALLS_PER_HEARTBEAT)));
+                Vec::from_iter(self.neighbours.keys().copied())
+                    .into_iter()
+                    .for_each(|rank| self.compare_calls(rank));
+            }
+        }
+        if self.roll.has_news() && now >= self.next_batch {
+            self.next_batch = now + BATCH;
+            self.outbox.push(Message::Roll(self.roll.take_news()));
+        }
+        if self.roll.has_news() { self.next_batch } else { self.next_heartbeat }
+    }
+
+    /// Notes that a wait goes on. Fails at the timeout, and once before that returns a warning.
+    pub fn waiting(&mut self, now: Duration, vigil: &mut Vigil) -> Option<String> {
+        let answer_time = self.answer_time();
+        if now.saturating_sub(std::mem::replace(&mut vigil.last_seen, now)) > answer_time {
+            // This process was frozen itself, and cannot have heard any answers.
+            vigil.asked = None;
+        }
+        let waited = now.saturating_sub(vigil.since);
+        let warning_time = QUIET_TIME.min(self.timeout / 2);
+        vigil.has_warned |= vigil.asked.is_none() && waited > warning_time;
+        let due = if vigil.has_warned { self.timeout } else { warning_time };
+        if waited + answer_time < due || self.failure.is_some() {
+            return None;
+        }
+        let (round, asked) = *vigil.asked.get_or_insert_with(|| self.ask(now));
+        if waited < due || now < asked + answer_time / 2 {
+            return None;
+        }
+        let verdict = self.explain(vigil, round, waited);
+        if vigil.has_warned || matches!(verdict, Error::Mismatch { .. } | Error::Left { .. }) {
+            self.fail(verdict);
+            return None;
+        }
+        (vigil.has_warned, vigil.asked) = (true, None);
+        Some(format!("still waiting, for up to {:?}: {verdict}", self.timeout))
+    }
+
+    /// The part of the timeout that is spent on finding the culprit.
+    pub fn answer_time(&self) -> Duration {
+        ANSWER_TIME.min(self.timeout / 4)
+    }
+
+    /// The error for a message of call `theirs` from `peer`, where one of `ours` was due.
+    pub fn mismatch(&self, peer: usize, ours: Signature, theirs: Signature) -> Error {
+        // A message left over from an earlier call shows that the ranks parted ways there.
+        let earlier = self.recorder.get(theirs.sequence()).filter(|_| !is_point_to_point(ours));
+        let ours = earlier
+            .filter(|&earlier| earlier != theirs && earlier.sequence() != ours.sequence())
+            .unwrap_or(ours);
+        let mut sides = [(self.rank, ours), (peer, theirs)];
+        sides.sort_by_key(|&(rank, _)| rank);
+        Error::Mismatch {
+            peers: sides.map(|(rank, _)| self.roster.peer(rank)),
+            calls: sides.map(|(_, call)| call.to_string()),
+        }
+    }
+
+    /// Starts a roll call, unless one has only just begun.
+    fn ask(&mut self, now: Duration) -> (u32, Duration) {
+        if self
+            .roll
+            .started
+            .is_none_or(|started| now.saturating_sub(started) > self.answer_time() / 4)
+        {
+            self.answer(now, self.roll.round.saturating_add(1));
+        }
+        (self.roll.round, self.roll.started.unwrap_or(now))
+    }
+
+    fn answer(&mut self, now: Duration, round: u32) {
+        self.roll.hear(
+            now,
+            Answer { rank: self.rank, round, latest: self.recorder.latest(), has_left: false },
+        );
+        for (&rank, neighbour) in self.neighbours.iter().filter(|(_, neighbour)| neighbour.has_left)
+        {
+            self.roll.hear(
+                now,
+                Answer { rank, round, latest: neighbour.calls.last().copied(), has_left: true },
+            );
+        }
+    }
+
+    /// Ranks that disagree may never meet on a link, and one that has left sends nothing at all.
+    fn compare_calls(&mut self, rank: usize) {
+        let neighbour = &self.neighbours[&rank];
+        let missed = |&ours: &Signature| {
+            neighbour.has_left && !has_reached(neighbour.calls.last().copied(), ours)
+        };
+        let error =
+            neighbour.calls.iter().find_map(|&theirs| self.disagreement(rank, theirs)).or_else(
+                || {
+                    let call = self.recorder.latest().filter(missed)?.to_string();
+                    Some(Error::Left { peer: self.roster.peer(rank), call })
+                },
+            );
+        error.into_iter().for_each(|error| self.fail(error));
+    }
+
+    fn disagreement(&self, rank: usize, theirs: Signature) -> Option<Error> {
+        let ours = self.recorder.get(theirs.sequence()).filter(|&ours| ours != theirs)?;
+        Some(self.mismatch(rank, ours, theirs))
+    }
+
+    /// Whom the answers since `round` blame for a wait.
+    fn explain(&self, vigil: &Vigil, round: u32, waited: Duration) -> Error {
+        let answers = || (0..self.roster.size()).map(|rank| (rank, self.roll.answer(rank, round)));
+        let heard = || answers().filter_map(|(_, answer)| answer);
+        if let Some(error) =
+            heard().find_map(|answer| self.disagreement(answer.rank, answer.latest?))
+        {
+            return error;
+        }
+        let call = vigil.call.to_string();
+        let is_missing = |answer: &&Answer| match is_point_to_point(vigil.call) {
+            true => answer.rank == vigil.peer,
+            false => !has_reached(answer.latest, vigil.call),
+        };
+        let missing: Vec<_> = heard().filter(is_missing).collect();
+        if let Some(answer) = missing.iter().find(|answer| answer.has_left) {
+            return Error::Left { peer: self.roster.peer(answer.rank), call };
+        }
+        let silent = answers().filter(|(_, answer)| answer.is_none());
+        let peers: Vec<_> = silent.map(|(rank, _)| self.roster.peer(rank)).collect();
+        if !peers.is_empty() {
+            return Error::Unresponsive { peers, call, waited };
+        }
+        match missing.first() {
+            Some(first) => Error::Absent {
+                peers: missing.iter().map(|answer| self.roster.peer(answer.rank)).collect(),
+                call,
+                last_call: first.latest.map_or("none".into(), |latest| latest.to_string()),
+                waited,
+            },
+            None => Error::Timeout { peer: self.roster.peer(vigil.peer), call, waited },
+        }
+    }
+}
+
+fn is_point_to_point(signature: Signature) -> bool {
+    signature.call().is_some_and(|call| call.collective == Collective::SendRecv)
+}

@@ -1,0 +1,17 @@
+//! The control plane: tells every rank about a failure, and finds out whom a long wait is for.
+//!
+//! Each rank keeps a small connection to the ranks 2^k away on either side. News floods over these in
+//! log n hops, and no single frozen rank can hold it up. [`machine`] decides and does no I/O;
+//! [`thread`] does the I/O and decides nothing.
+
+mod health;
+mod machine;
+mod overlay;
+mod recorder;
+mod roll;
+mod thread;
+
+pub(crate) use self::health::Health;
+pub(crate) use self::machine::Vigil;
+pub(crate) use self::overlay::{dialed_by, neighbours};
+pub(crate) use self::thread::ControlThread;

@@ -1,0 +1,215 @@
+//! Runs calls on host buffers.
+//!
+//! Whoever waits for a call does its work, so a blocking call involves no other thread. The progress
+//! thread steps in only for started calls that nobody is waiting for.
+
+mod programs;
+mod progress;
+mod queue;
+mod work;
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
+
+use ccl_core::algorithm::Planner;
+use ccl_core::call::{Call, Signature};
+use ccl_core::executor::{Backoff, Poll, Run};
+use parking_lot::Mutex;
+
+pub(crate) use self::progress::Progress;
+use self::queue::Queue;
+pub(crate) use self::work::{Direction, Transfer, Work};
+use crate::Result;
+use crate::control::Health;
+use crate::links::{HostOpener, LinkTable, Peers, Traffic, Transports};
+
+/// The numbers of some calls that were submitted together.
+pub(crate) type Tickets = Range<u64>;
+
+/// The calls of one kind of traffic.
+pub(crate) struct Engine {
+    queue: Mutex<Queue>,
+    links: Arc<LinkTable<HostOpener>>,
+    health: Arc<Health>,
+    progress: Arc<Progress>,
+    /// Threads in [`wait`](Self::wait), which the progress thread leaves the work to.
+    waiters: AtomicUsize,
+    is_crowded: bool,
+    /// Whether carriers may log in the midst of a call.
+    has_rdma: bool,
+}
+
+impl Engine {
+    pub fn new(
+        peers: &Arc<Peers>,
+        transports: &Transports,
+        planner: &Arc<Planner>,
+        traffic: Traffic,
+        progress: &Arc<Progress>,
+    ) -> Self {
+        let opener = HostOpener {
+            peers: peers.clone(),
+            transports: transports.clone(),
+            planner: planner.clone(),
+            traffic,
+        };
+        let links = LinkTable::new(peers.clone(), traffic, opener);
+        Self {
+            queue: Mutex::new(Queue::new(links.clone())),
+            links,
+            health: peers.health.clone(),
+            progress: progress.clone(),
+            waiters: AtomicUsize::new(0),
+            is_crowded: peers.roster.0[peers.rank].ranks_per_core > 1,
+            has_rdma: transports.has_rdma(),
+        }
+    }
+
+    /// Submits a collective. If `runs_now`, it runs here for as long as it keeps moving, and if that
+    /// completes it there are no tickets.
+    ///
+    /// # Safety
+    ///
+    /// The buffers fit the call, and stay valid until [`wait`](Self::wait) has returned an error or
+    /// true for the tickets.
+    #[inline]
+    pub unsafe fn submit(&self, work: Work<'_>, runs_now: bool) -> Result<Tickets> {
+        let mut queue = self.queue.lock();
+        queue.check()?;
+        let signature =
+            self.health.recorder.record(|sequence| Signature::new(sequence, &work.call));
+        queue.prepare(&work, signature).map_err(|error| queue.stop(error))?;
+        let mut run = Run::new(signature, work.input, work.output);
+
+        if runs_now && queue.is_empty() {
+            let _log = self.has_rdma.then(|| self.health.log.enter());
+            let mut backoff = Backoff::new(self.is_crowded);
+            loop {
+                // SAFETY: the run was prepared last, nothing is queued, and the caller vouches for
+                // the buffers.
+                match unsafe { queue.poll_prepared(&mut run) }? {
+                    Poll::Done => return Ok(0..0),
+                    Poll::Advanced => backoff.reset(),
+                    Poll::Blocked { .. } if backoff.spin() || backoff.give_way() => {}
+                    Poll::Blocked { .. } => break,
+                }
+            }
+        }
+        // SAFETY: passed on to the caller.
+        let ticket = unsafe { queue.push_prepared(run) };
+        Ok(ticket..ticket + 1)
+    }
+
+    /// Submits sends and receives, which then progress together.
+    ///
+    /// # Safety
+    ///
+    /// As for [`submit`](Self::submit).
+    pub unsafe fn submit_transfers(&self, transfers: &[Transfer]) -> Result<Tickets> {
+        // Outside the lock, so that a peer that is slow to answer holds up no other's transfers.
+        for transfer in
+            transfers.iter().filter(|transfer| transfer.peer != self.links.opener.peers.rank)
+        {
+            let opened = self.links.open(transfer.route(), Signature::new(0, &transfer.call()));
+            opened.map_err(|error| self.queue.lock().stop(error))?;
+        }
+        let mut queue = self.queue.lock();
+        queue.check()?;
+        let first = queue.next_ticket();
+        for transfer in transfers {
+            // SAFETY: passed on to the caller.
+            unsafe { queue.push_transfer(transfer) }.map_err(|error| queue.stop(error))?;
+        }
+        Ok(first..queue.next_ticket())
+    }
+
+    /// Gives a collective that runs elsewhere its place in the order.
+    #[expect(dead_code, reason = "for the device path")]
+    pub fn record(
+        &self,
+        call: &Call,
+        mark: impl FnOnce(Signature) -> Signature,
+    ) -> Result<Signature> {
+        let mut queue = self.queue.lock();
+        queue.check()?;
+        Ok(self.health.recorder.record(|sequence| mark(Signature::new(sequence, call))))
+    }
+
+    /// Works until the calls are complete, or until `deadline`, and says which it was. After an error
+    /// the calls' buffers are no longer in use.
+    #[inline]
+    pub fn wait(&self, tickets: &Tickets, deadline: Option<Instant>) -> Result<bool> {
+        if tickets.is_empty() { Ok(true) } else { self.work_until(tickets, deadline) }
+    }
+
+    fn work_until(&self, tickets: &Tickets, deadline: Option<Instant>) -> Result<bool> {
+        let _log = self.has_rdma.then(|| self.health.log.enter());
+        self.waiters.fetch_add(1, Ordering::SeqCst);
+        let mut backoff = Backoff::new(self.is_crowded);
+        let (outcome, queue) = loop {
+            let mut queue = self.queue.lock();
+            let advanced = queue.drive(backoff.is_past_spinning());
+            match advanced {
+                _ if queue.has_completed(tickets) => break (Ok(true), queue),
+                Err(error) => break (Err(error), queue),
+                Ok(_) if deadline.is_some_and(|deadline| Instant::now() >= deadline) => {
+                    break (Ok(false), queue);
+                }
+                Ok(true) => backoff.reset(),
+                Ok(false) => {
+                    drop(queue);
+                    backoff.pause();
+                }
+            }
+        };
+        self.waiters.fetch_sub(1, Ordering::SeqCst);
+        if !queue.is_empty() {
+            drop(queue);
+            self.progress.wake();
+        }
+        outcome
+    }
+
+    /// Lets calls that nobody will wait for run to their end, and then drops `buffers`.
+    pub fn abandon(&self, tickets: &Tickets, buffers: Box<dyn Any + Send>) {
+        self.queue.lock().keep_until_done(tickets, buffers);
+    }
+
+    /// Waits until nothing is in flight and the links could be closed without loss, but not beyond
+    /// `deadline`. Returns whether all calls completed.
+    pub fn drain(&self, deadline: Instant) -> bool {
+        let Some(tickets) = self.queue.try_lock_until(deadline).map(|queue| 0..queue.next_ticket())
+        else {
+            return false;
+        };
+        self.wait(&tickets, Some(deadline)).unwrap_or(false)
+    }
+
+    /// Whether the links could be closed without loss.
+    pub fn is_settled(&self) -> bool {
+        self.queue.lock().upkeep()
+    }
+
+    /// Ends all calls and closes all links. The communicator must have failed or been closed.
+    pub fn stop(&self) {
+        self.queue.lock().close();
+    }
+
+    /// The progress thread's turn. `None` if there is nothing for it to do.
+    fn help(&self) -> Option<bool> {
+        if self.waiters.load(Ordering::SeqCst) != 0 {
+            return None;
+        }
+        let Some(mut queue) = self.queue.try_lock() else { return Some(false) };
+        if queue.is_empty() { None } else { queue.drive(true).ok() }
+    }
+
+    fn upkeep(&self) {
+        if let Some(mut queue) = self.queue.try_lock() {
+            queue.upkeep();
+        }
+    }
+}

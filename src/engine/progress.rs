@@ -1,0 +1,70 @@
+//! The thread that runs started calls while their owners do other things.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle, Thread};
+use std::time::{Duration, Instant};
+
+use ccl_core::executor::Backoff;
+use parking_lot::Mutex;
+
+use super::Engine;
+use crate::log::Log;
+
+/// How often RDMA links get a look while no call uses them, so that they can fail over and back.
+const UPKEEP_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(crate) struct Progress {
+    thread: OnceLock<Thread>,
+    handle: Mutex<Option<JoinHandle<()>>>,
+    is_stopping: AtomicBool,
+}
+
+impl Progress {
+    pub fn start(self: &Arc<Self>, engines: [Arc<Engine>; 2], log: &Log) -> io::Result<()> {
+        let progress = self.clone();
+        let handle = log.spawn("ccl-progress", move || progress.serve(&engines))?;
+        self.thread.get_or_init(|| handle.thread().clone());
+        *self.handle.lock() = Some(handle);
+        Ok(())
+    }
+
+    /// Says that there are calls which nobody may be waiting for.
+    pub fn wake(&self) {
+        if let Some(thread) = self.thread.get() {
+            thread.unpark();
+        }
+    }
+
+    pub fn stop(&self) {
+        self.is_stopping.store(true, Ordering::SeqCst);
+        self.wake();
+
+        if let Some(handle) = self.handle.lock().take() {
+            let _ = handle.join();
+        }
+    }
+
+    fn serve(&self, engines: &[Arc<Engine>; 2]) {
+        let has_rdma = engines[0].has_rdma;
+        // The caller's own work may need this core, so it never spins.
+        let mut backoff = Backoff::new(true);
+        let mut next_upkeep = Instant::now();
+        while !self.is_stopping.load(Ordering::SeqCst) {
+            if has_rdma && Instant::now() >= next_upkeep {
+                engines.iter().for_each(|engine| engine.upkeep());
+                next_upkeep = Instant::now() + UPKEEP_EVERY;
+            }
+            match engines.iter().filter_map(|engine| engine.help()).max() {
+                Some(true) => backoff.reset(),
+                Some(false) => backoff.pause(),
+                None => {
+                    backoff.reset();
+                    if has_rdma { thread::park_timeout(UPKEEP_EVERY) } else { thread::park() }
+                }
+            }
+        }
+    }
+}

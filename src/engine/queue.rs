@@ -1,0 +1,255 @@
+//! The calls in flight, and the order in which they may run.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ccl_core::call::Signature;
+use ccl_core::executor::{Poll, Port, Program, Run, Workspace};
+
+use super::programs::Programs;
+use super::{Tickets, Transfer, Work};
+use crate::control::{Health, Vigil};
+use crate::links::{HostOpener, LinkTable};
+use crate::{Error, Result};
+
+/// How often a call that is stuck looks at its link and reports to the control plane.
+const REPORT_EVERY: Duration = Duration::from_millis(10);
+
+struct Job {
+    ticket: u64,
+    program: Arc<Program>,
+    run: Run,
+    /// For a transfer, the index of its stream. Collectives form a single one.
+    stream: Option<usize>,
+    /// While it is stuck: since when, and when it reports next.
+    stuck: Option<(Vigil, Duration)>,
+    /// The buffers of a call that nobody waits for.
+    _buffers: Option<Box<dyn Any + Send>>,
+}
+
+/// The transfers in one direction of one link, which run in order.
+#[derive(Clone, Copy, Default)]
+struct Stream {
+    submitted: u32,
+    completed: u32,
+}
+
+pub(super) struct Queue {
+    programs: Programs,
+    health: Arc<Health>,
+    workspace: Workspace,
+    /// In order of their tickets.
+    jobs: VecDeque<Job>,
+    streams: Vec<Stream>,
+    next_ticket: u64,
+    /// Once closed, the tickets that will never complete.
+    failed: Option<Vec<u64>>,
+}
+
+impl Queue {
+    pub fn new(links: Arc<LinkTable<HostOpener>>) -> Self {
+        Self {
+            health: links.opener.peers.health.clone(),
+            programs: Programs::new(links),
+            workspace: Workspace::default(),
+            jobs: VecDeque::new(),
+            streams: Vec::new(),
+            next_ticket: 0,
+            failed: None,
+        }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.jobs.is_empty()
+    }
+
+    pub fn next_ticket(&self) -> u64 {
+        self.next_ticket
+    }
+
+    pub fn has_completed(&self, tickets: &Tickets) -> bool {
+        let first = self.jobs.partition_point(|job| job.ticket < tickets.start);
+        self.jobs.get(first).is_none_or(|job| job.ticket >= tickets.end)
+            && !self.failed.iter().flatten().any(|ticket| tickets.contains(ticket))
+    }
+
+    #[inline]
+    pub fn check(&mut self) -> Result<()> {
+        self.health.check().map_err(|error| self.stop(error))
+    }
+
+    /// Fails the communicator, and lets go of every buffer. Returns its first failure.
+    #[cold]
+    pub fn stop(&mut self, error: Error) -> Error {
+        let error = self.health.fail(error);
+        self.close();
+        error
+    }
+
+    pub fn close(&mut self) {
+        self.programs.close();
+        let withdraw = |job: Job| {
+            job.run.withdraw();
+            job.ticket
+        };
+        self.failed.get_or_insert_default().extend(self.jobs.drain(..).map(withdraw));
+    }
+
+    #[inline]
+    pub fn prepare(&mut self, work: &Work<'_>, signature: Signature) -> Result<()> {
+        self.programs.prepare(work, signature)
+    }
+
+    /// Polls a run that is not queued.
+    ///
+    /// # Safety
+    ///
+    /// It is for the work that was prepared last, nothing is queued, and its buffers stay valid until
+    /// it is done or has failed.
+    #[inline]
+    pub unsafe fn poll_prepared(&mut self, run: &mut Run) -> Result<Poll> {
+        let Programs { current, ports, .. } = &mut self.programs;
+        // SAFETY: passed on to the caller.
+        guarded(|| unsafe { poll(run, current, ports, &mut self.workspace, &self.health) }).map_err(
+            |error| {
+                let error = self.stop(error);
+                run.withdraw();
+                error
+            },
+        )
+    }
+
+    /// # Safety
+    ///
+    /// The run is for the work that was prepared last, and its buffers stay valid while it is queued.
+    pub unsafe fn push_prepared(&mut self, run: Run) -> u64 {
+        self.push(run, None)
+    }
+
+    /// # Safety
+    ///
+    /// The buffer stays valid while the transfer is queued.
+    pub unsafe fn push_transfer(&mut self, transfer: &Transfer) -> Result<()> {
+        self.programs.prepare_transfer(transfer)?;
+        self.streams.resize(2 * self.programs.ports.len(), Stream::default());
+        let index = 2 * self.programs.current.ports()[0] + transfer.direction as usize;
+        let stream = &mut self.streams[index];
+        let signature = Signature::new(stream.submitted, &transfer.call());
+        stream.submitted = stream.submitted.wrapping_add(1);
+        self.push(
+            Run::new(signature, transfer.buffer.clone(), transfer.buffer.clone()),
+            Some(index),
+        );
+        Ok(())
+    }
+
+    fn push(&mut self, run: Run, stream: Option<usize>) -> u64 {
+        let (ticket, program) = (self.next_ticket, self.programs.current.clone());
+        self.jobs.push_back(Job { ticket, program, run, stream, stuck: None, _buffers: None });
+        self.next_ticket += 1;
+        ticket
+    }
+
+    /// `tickets` is a single call's.
+    pub fn keep_until_done(&mut self, tickets: &Tickets, buffers: Box<dyn Any + Send>) {
+        if let Some(job) = self.jobs.iter_mut().find(|job| tickets.contains(&job.ticket)) {
+            job._buffers = Some(buffers);
+        }
+    }
+
+    /// Polls every call whose turn it is, and says whether any moved. Only if `is_slow` does it read the
+    /// clock, to watch those that did not.
+    pub fn drive(&mut self, is_slow: bool) -> Result<bool> {
+        self.health
+            .check()
+            .and_then(|()| guarded(|| self.poll_jobs(is_slow)))
+            .map_err(|error| self.stop(error))
+    }
+
+    fn poll_jobs(&mut self, is_slow: bool) -> Result<bool> {
+        let (mut index, mut advanced) = (0, false);
+        while let Some(job) = self.jobs.get_mut(index) {
+            let has_turn = match job.stream {
+                Some(stream) => self.streams[stream].completed == job.run.signature.sequence(),
+                None if index == 0 => true,
+                None => break,
+            };
+            index += 1;
+            if !has_turn {
+                continue;
+            }
+            let ports = &mut self.programs.ports;
+            // SAFETY: the buffers were vouched for when it was queued. It has its stream to itself, and
+            // only collectives, one at a time, need the workspace.
+            match unsafe {
+                poll(&mut job.run, &job.program, ports, &mut self.workspace, &self.health)
+            }? {
+                Poll::Done => {
+                    if let Some(stream) = job.stream {
+                        self.streams[stream].completed =
+                            job.run.signature.sequence().wrapping_add(1);
+                    }
+                    index -= 1;
+                    self.jobs.remove(index);
+                    advanced = true;
+                }
+                Poll::Advanced => (job.stuck, advanced) = (None, true),
+                Poll::Blocked { port } if is_slow => {
+                    let (now, port) = (self.health.now(), &mut ports[port]);
+                    let begin =
+                        || (Vigil::new(job.run.signature, port.peer, now), now + REPORT_EVERY);
+                    let (vigil, next_report) = job.stuck.get_or_insert_with(begin);
+                    if now >= *next_report {
+                        *next_report = now + REPORT_EVERY;
+                        port.check();
+                        self.health.waiting(vigil)?;
+                    }
+                }
+                Poll::Blocked { .. } => {}
+            }
+        }
+        Ok(advanced)
+    }
+
+    /// Lets the carriers of idle links work. Returns whether all could be closed without loss.
+    pub fn upkeep(&mut self) -> bool {
+        if self.check().is_err() {
+            return true;
+        }
+        let mut is_settled = true;
+        self.programs.ports.iter_mut().for_each(|port| is_settled &= port.upkeep());
+        self.programs.links.for_each_waiting(|port| is_settled &= port.upkeep());
+        is_settled
+    }
+}
+
+/// # Safety
+///
+/// As for [`Run::poll`].
+#[inline]
+unsafe fn poll(
+    run: &mut Run,
+    program: &Program,
+    ports: &mut [Port],
+    workspace: &mut Workspace,
+    health: &Health,
+) -> Result<Poll> {
+    // SAFETY: passed on to the caller.
+    match unsafe { run.poll(program, ports, workspace) } {
+        Ok(Poll::Done) => Ok(Poll::Done),
+        Ok(poll) => health.check().map(|()| poll),
+        Err(fault) => Err(health.fault(run.signature, fault)),
+    }
+}
+
+/// Turns a panic into a failure, since unwinding would free buffers that queued calls point into.
+#[inline]
+fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let panicked =
+        || Error::System { action: "go on".into(), reason: "a bug in ccl caused a panic".into() };
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(panicked()))
+}

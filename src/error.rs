@@ -1,0 +1,176 @@
+//! Everything that can go wrong, and who caused it.
+
+use std::time::Duration;
+use std::{fmt, io};
+
+use serde::{Deserialize, Serialize};
+
+/// The result of a call into this library.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A rank and the host that it runs on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Peer {
+    /// Its rank in the communicator that reports it.
+    pub rank: usize,
+    /// Its host's name.
+    pub host: String,
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} on {}", self.rank, self.host)
+    }
+}
+
+/// Why a call failed.
+///
+/// After an error for which [`is_usage`](Self::is_usage) holds, nothing was sent and the communicator
+/// is as it was. After any other, the communicator has failed, and every later call gives that error.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what the fields are")]
+pub enum Error {
+    /// A buffer has the wrong length for the call.
+    #[error("{call}: {buffer} has {actual} elements, but needs {expected}")]
+    #[non_exhaustive]
+    Length { call: String, buffer: String, expected: usize, actual: usize },
+
+    /// A root, peer or rank is not below the number of ranks.
+    #[error("{role} {rank} is out of range: there are {size} ranks")]
+    #[non_exhaustive]
+    Rank { role: String, rank: usize, size: usize },
+
+    /// Some other argument is wrong.
+    #[error("{0}")]
+    Argument(String),
+
+    /// A setting cannot be understood or cannot be had.
+    #[error("{name}={value:?}: {reason}")]
+    #[non_exhaustive]
+    Setting { name: String, value: String, reason: String },
+
+    /// The place where ranks meet at start-up gave no answer in time, or refused this rank.
+    #[error("cannot join the job at {address}: {reason}")]
+    #[non_exhaustive]
+    Unreachable { address: String, reason: String },
+
+    /// Some ranks had not started by the timeout.
+    #[error("{} of {size} never started", list(ranks.iter().map(|rank| format!("rank {rank}"))))]
+    #[non_exhaustive]
+    NeverStarted { ranks: Vec<usize>, size: usize },
+
+    /// Two processes or threads gave the same rank.
+    #[error("rank {rank} is claimed twice: on {} and on {}", hosts[0], hosts[1])]
+    #[non_exhaustive]
+    ClaimedTwice { rank: usize, hosts: [String; 2] },
+
+    /// Two ranks differ in world size, protocol version or a setting that all must share.
+    #[error("{what} differs: {} has {}, but {} has {}", peers[0], values[0], peers[1], values[1])]
+    #[non_exhaustive]
+    Incompatible { what: String, peers: [Peer; 2], values: Box<[String; 2]> },
+
+    /// A rank's process ended without leaving in good order.
+    #[error("{peer} died")]
+    #[non_exhaustive]
+    Died { peer: Peer },
+
+    /// A rank left in good order while it was still needed.
+    #[error("{peer} has left, and so cannot take part in {call}")]
+    #[non_exhaustive]
+    Left { peer: Peer, call: String },
+
+    /// A rank aborted the communicator, or dropped it with calls in flight.
+    #[error("{peer} aborted the communicator")]
+    #[non_exhaustive]
+    Aborted { peer: Peer },
+
+    /// By the timeout, these ranks gave no sign of life: they are frozen or cut off.
+    #[error("{} {} unresponsive: {call} has waited {waited:.1?}", list(peers), if peers.len() == 1 { "is" } else { "are" })]
+    #[non_exhaustive]
+    Unresponsive { peers: Vec<Peer>, call: String, waited: Duration },
+
+    /// By the timeout, these ranks were alive but had not made the call.
+    #[error("{} did not join {call} within {waited:.1?}; the last collective of rank {} was {last_call}", list(peers), peers.first().map_or(0, |peer| peer.rank))]
+    #[non_exhaustive]
+    Absent { peers: Vec<Peer>, call: String, last_call: String, waited: Duration },
+
+    /// Every rank was alive and had made the call, but no data came by the timeout.
+    #[error("{call} timed out: all ranks are alive, but nothing came from {peer} for {waited:.1?}")]
+    #[non_exhaustive]
+    Timeout { peer: Peer, call: String, waited: Duration },
+
+    /// Two ranks made different calls.
+    #[error("ranks disagree: {} called {}, but {} called {}", peers[0], calls[0], peers[1], calls[1])]
+    #[non_exhaustive]
+    Mismatch { peers: [Peer; 2], calls: [String; 2] },
+
+    /// The first rank lost its link to the second, or could not open one.
+    #[error("{} cannot reach {}: {reason}", peers[0], peers[1])]
+    #[non_exhaustive]
+    Link { peers: [Peer; 2], reason: String },
+
+    /// The operating system refused something.
+    #[error("cannot {action}: {reason}")]
+    #[non_exhaustive]
+    System { action: String, reason: String },
+
+    /// A GPU or its driver is missing, or failed.
+    #[error("{0}")]
+    Device(String),
+}
+
+impl Error {
+    /// The ranks that this error blames. Where two disagree, it gives both.
+    pub fn ranks(&self) -> Vec<usize> {
+        let of = |peers: &[Peer]| peers.iter().map(|peer| peer.rank).collect();
+        match self {
+            Self::NeverStarted { ranks, .. } => ranks.clone(),
+            Self::ClaimedTwice { rank, .. } => vec![*rank],
+            Self::Died { peer }
+            | Self::Left { peer, .. }
+            | Self::Aborted { peer }
+            | Self::Timeout { peer, .. } => {
+                vec![peer.rank]
+            }
+            Self::Unresponsive { peers, .. } | Self::Absent { peers, .. } => of(peers),
+            Self::Incompatible { peers, .. } | Self::Mismatch { peers, .. } => of(peers),
+            Self::Link { peers: [_, peer], .. } => vec![peer.rank],
+            _ => Vec::new(),
+        }
+    }
+
+    /// Whether the caller's own argument or setting was wrong.
+    pub fn is_usage(&self) -> bool {
+        matches!(
+            self,
+            Self::Length { .. } | Self::Rank { .. } | Self::Argument(_) | Self::Setting { .. }
+        )
+    }
+
+    pub(crate) fn setting(name: &str, value: impl ToString, reason: impl ToString) -> Self {
+        Self::Setting { name: name.into(), value: value.to_string(), reason: reason.to_string() }
+    }
+
+    /// For `map_err`.
+    pub(crate) fn system(action: &str) -> impl FnOnce(io::Error) -> Self {
+        move |error| Self::System { action: action.into(), reason: error.to_string() }
+    }
+
+    #[inline]
+    pub(crate) fn check_rank(role: &str, rank: usize, size: usize) -> Result<()> {
+        if rank < size { Ok(()) } else { Err(Self::Rank { role: role.into(), rank, size }) }
+    }
+}
+
+/// Names the first few, and counts the rest.
+fn list(items: impl IntoIterator<Item: ToString>) -> String {
+    const SHOWN: usize = 8;
+    let mut items = items.into_iter();
+    let shown: Vec<_> = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => shown.join(", "),
+        rest => format!("{} and {rest} more", shown.join(", ")),
+    }
+}

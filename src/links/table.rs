@@ -1,0 +1,163 @@
+//! Makes sure that two ranks open each link once, even when both want it at the same moment.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ccl_core::call::Signature;
+use ccl_core::executor::Fault;
+use ccl_core::plan::Route;
+use ccl_core::transport::Wire;
+use parking_lot::{Condvar, Mutex};
+
+use super::{Acceptor, Peers, Traffic};
+use crate::Result;
+use crate::control::Vigil;
+use crate::net::Purpose;
+
+const LOOK_AGAIN: Duration = Duration::from_millis(10);
+
+/// Turns a connection into one end of a link.
+pub(crate) trait Opener: Send + Sync + 'static {
+    type Link: Send;
+
+    /// Whether a link to `peer` needs a TCP connection even on one host.
+    fn needs_tcp(&self, peer: usize) -> bool;
+
+    /// Runs at both ends at once: on the thread that wants the link, which leads, and on a background
+    /// thread at the other end.
+    fn open(&self, route: Route, leads: bool, wire: Wire) -> io::Result<Self::Link>;
+}
+
+enum State<L> {
+    Dialing,
+    Accepting,
+    Opened(io::Result<L>),
+    Taken,
+}
+
+/// The links of one kind of traffic that no executor has taken yet.
+pub(crate) struct LinkTable<O: Opener> {
+    pub opener: O,
+    peers: Arc<Peers>,
+    traffic: Traffic,
+    states: Mutex<HashMap<Route, State<O::Link>>>,
+    changed: Condvar,
+}
+
+impl<O: Opener> LinkTable<O> {
+    /// Accepts links of this kind from now until it is dropped.
+    pub fn new(peers: Arc<Peers>, traffic: Traffic, opener: O) -> Arc<Self> {
+        let table = Arc::new(Self {
+            opener,
+            peers,
+            traffic,
+            states: Mutex::default(),
+            changed: Condvar::new(),
+        });
+        let mut acceptors = table.peers.acceptors.lock();
+        acceptors.retain(|(kind, _)| *kind != traffic);
+        acceptors.push((traffic, Arc::downgrade(&table) as _));
+        drop(acceptors);
+        table
+    }
+
+    /// Opens the link, which `call` needs, unless that has been done. An error fails the communicator.
+    pub fn open(&self, route: Route, call: Signature) -> Result<()> {
+        let health = &self.peers.health;
+        let mut states = self.states.lock();
+        if matches!(states.get(&route), Some(State::Taken | State::Opened(Ok(_)))) {
+            return Ok(());
+        }
+        let mut vigil = Vigil::new(call, route.peer, health.now());
+        if let std::collections::hash_map::Entry::Vacant(entry) = states.entry(route) {
+            entry.insert(State::Dialing);
+            let dialed = parking_lot::MutexGuard::unlocked(&mut states, || self.dial(route));
+            // Otherwise the peer's own request won, and its accepting thread has the last word.
+            if let (Some(link), Some(state @ State::Dialing)) =
+                (dialed.transpose(), states.get_mut(&route))
+            {
+                *state = State::Opened(link);
+                self.changed.notify_all();
+            }
+        }
+        loop {
+            match states.get(&route) {
+                Some(State::Taken | State::Opened(Ok(_))) => return Ok(()),
+                // For a peer that is merely silent, the roll call gives the better explanation.
+                Some(State::Opened(Err(error)))
+                    if error.kind() != ErrorKind::TimedOut || self.is_early(&vigil) =>
+                {
+                    let error = io::Error::new(error.kind(), error.to_string());
+                    drop(states);
+                    return Err(health.fault(call, Fault::Link { peer: route.peer, error }));
+                }
+                _ => parking_lot::MutexGuard::unlocked(&mut states, || health.waiting(&mut vigil))?,
+            }
+            self.changed.wait_for(&mut states, LOOK_AGAIN);
+        }
+    }
+
+    /// Hands over a link that [`open`](Self::open) has opened. Each can be taken once.
+    pub fn take(&self, route: Route) -> Option<O::Link> {
+        match self.states.lock().insert(route, State::Taken)? {
+            State::Opened(link) => link.ok(),
+            _ => None,
+        }
+    }
+
+    /// Visits the links that peers have opened and nobody has taken.
+    pub fn for_each_waiting(&self, mut visit: impl FnMut(&mut O::Link)) {
+        for state in self.states.lock().values_mut() {
+            if let State::Opened(Ok(link)) = state {
+                visit(link);
+            }
+        }
+    }
+
+    /// Drops those links, after a failure.
+    pub fn clear(&self) {
+        self.states.lock().retain(|_, state| !matches!(state, State::Opened(Ok(_))));
+    }
+
+    /// How long a dial may take, so that there is time left to find out why it did not end.
+    fn patience(&self) -> Duration {
+        self.peers.timeout - self.peers.health.answer_time()
+    }
+
+    /// Whether a wait is too young for a time-out to be the dial's own, rather than a transport's probe.
+    fn is_early(&self, vigil: &Vigil) -> bool {
+        self.peers.health.now() - vigil.since < self.patience()
+    }
+
+    /// `None` if the peer is dialing us, and wins.
+    fn dial(&self, route: Route) -> io::Result<Option<O::Link>> {
+        let purpose = Purpose::Link { traffic: self.traffic, channel: route.channel };
+        let deadline = Instant::now() + self.patience();
+        let mut wire =
+            self.peers.dial(route.peer, purpose, self.opener.needs_tcp(route.peer), deadline)?;
+        wire.receive::<bool>()?.then(|| self.opener.open(route, true, wire)).transpose()
+    }
+}
+
+impl<O: Opener> Acceptor for LinkTable<O> {
+    fn accept(&self, route: Route, mut wire: Wire) {
+        let mut states = self.states.lock();
+        // Where both are dialing, the lower rank's connection is kept.
+        let is_granted = match states.get(&route) {
+            None => true,
+            Some(State::Dialing) => route.peer < self.peers.rank,
+            Some(_) => false,
+        };
+        if !is_granted {
+            drop(states);
+            return drop(wire.send(&false));
+        }
+        states.insert(route, State::Accepting);
+        drop(states);
+        let link = wire.send(&true).and_then(|()| self.opener.open(route, false, wire));
+        self.states.lock().insert(route, State::Opened(link));
+        self.changed.notify_all();
+    }
+}

@@ -1,0 +1,250 @@
+//! The thread that listens, lets in only the job's own connections, and hands them to their owners.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use ccl_core::transport::{Descriptor, Wire};
+use parking_lot::Mutex;
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags};
+
+use super::handshake::{Greeting, Hello};
+use super::{Listener, PROTOCOL_VERSION, Purpose, Request, STARTUP, Secret, Waker, poll};
+use crate::log::Log;
+
+/// Beyond this many unfinished handshakes, each new one displaces the oldest that has proved nothing.
+const MAX_CALLERS: usize = 128;
+/// How long a handshake may take, and how long a connection waits for its communicator to appear.
+const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_REQUEST_BYTES: usize = 64 << 10;
+/// How many closed communicators are remembered, so that their late callers are turned away at once.
+const REMEMBERED: usize = 256;
+
+/// A connection that has proved the secret and said what it wants.
+#[derive(Debug)]
+pub(crate) struct Admitted {
+    pub socket: Descriptor,
+    /// The caller's word, not yet checked against any size.
+    pub rank: usize,
+    pub purpose: Purpose,
+}
+
+/// Runs on the gate's thread, so it must not wait.
+type Handler = Box<dyn Fn(Admitted) + Send>;
+
+/// One rank's listeners, shared by all communicators that descend from its first.
+pub(crate) struct Gate {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    secret: Secret,
+    waker: Waker,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    listeners: Vec<Arc<Listener>>,
+    handlers: HashMap<u64, Handler>,
+    early: Vec<(u64, Instant, Admitted)>,
+    closed: VecDeque<u64>,
+}
+
+impl Gate {
+    pub fn open(listeners: Vec<Listener>, secret: Secret, log: &Log) -> io::Result<Self> {
+        let state =
+            State { listeners: listeners.into_iter().map(Arc::new).collect(), ..State::default() };
+        let shared = Arc::new(Shared { secret, waker: Waker::new()?, state: Mutex::new(state) });
+        let thread = log.spawn("ccl-gate", {
+            let shared = shared.clone();
+            move || shared.serve()
+        })?;
+        Ok(Self { shared, thread: Some(thread) })
+    }
+
+    pub fn secret(&self) -> &Secret {
+        &self.shared.secret
+    }
+
+    /// Sends `handler` this communicator's connections, starting with those that came early.
+    pub fn subscribe(&self, communicator: u64, handler: impl Fn(Admitted) + Send + 'static) {
+        let mut state = self.shared.state.lock();
+        state
+            .early
+            .extract_if(.., |(id, ..)| *id == communicator)
+            .for_each(|(.., admitted)| handler(admitted));
+        state.handlers.insert(communicator, Box::new(handler));
+    }
+
+    pub fn unsubscribe(&self, communicator: u64) {
+        let mut state = self.shared.state.lock();
+        let handler = state.handlers.remove(&communicator);
+        if state.closed.len() == REMEMBERED {
+            state.closed.pop_front();
+        }
+        state.closed.push_back(communicator);
+        drop(state);
+        drop(handler);
+    }
+
+    /// Stops listening for other hosts.
+    pub fn keep_local(&self) {
+        self.shared.state.lock().listeners.retain(|listener| !listener.is_public());
+        self.shared.waker.wake();
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        self.shared.state.lock().listeners.clear();
+        self.shared.waker.wake();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Shared {
+    fn serve(&self) {
+        let mut callers: Vec<Caller> = Vec::new();
+        loop {
+            let (listeners, has_early) = {
+                let mut state = self.state.lock();
+                state.early.retain(|(_, since, _)| since.elapsed() < PATIENCE);
+                (state.listeners.clone(), !state.early.is_empty())
+            };
+            if listeners.is_empty() {
+                return;
+            }
+            let sockets = callers
+                .iter()
+                .map(|caller| caller.socket.as_fd())
+                .chain(listeners.iter().map(AsFd::as_fd));
+            let limit = (has_early || !callers.is_empty()).then_some(Duration::from_secs(1));
+            let mut ready =
+                poll(&self.waker, sockets.map(|socket| (socket, PollFlags::IN)), limit).into_iter();
+
+            for (mut caller, is_ready) in
+                std::mem::take(&mut callers).into_iter().zip(ready.by_ref())
+            {
+                match if is_ready { caller.advance(&self.secret) } else { Ok(None) } {
+                    Ok(Some(request)) => self.deliver(caller, request),
+                    Ok(None) if caller.since.elapsed() < PATIENCE => callers.push(caller),
+                    Ok(None) => {}
+                    Err(error) => tracing::debug!("dropped a connection: {error}"),
+                }
+            }
+            for (listener, _) in listeners.iter().zip(ready).filter(|(_, is_ready)| *is_ready) {
+                self.accept(listener, &mut callers);
+            }
+        }
+    }
+
+    fn accept(&self, listener: &Listener, callers: &mut Vec<Caller>) {
+        match listener.accept() {
+            Ok(socket) => {
+                if callers.len() >= MAX_CALLERS {
+                    callers.remove(
+                        callers.iter().position(|caller| caller.rank.is_none()).unwrap_or(0),
+                    );
+                }
+                callers.extend(Caller::greet(socket, &self.secret));
+            }
+            Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
+            Err(error) => {
+                tracing::warn!("cannot accept a connection on {}: {error}", listener.address);
+                // The listener stays readable until a descriptor is freed.
+                std::thread::sleep(Duration::from_millis(200));
+            }
+        }
+    }
+
+    fn deliver(&self, caller: Caller, Request { communicator, purpose }: Request) {
+        let admitted =
+            Admitted { socket: caller.socket, rank: caller.rank.unwrap_or_default(), purpose };
+        let mut state = self.state.lock();
+        match state.handlers.get(&communicator) {
+            Some(handler) => handler(admitted),
+            None if state.closed.contains(&communicator) => {}
+            None => state.early.push((communicator, Instant::now(), admitted)),
+        }
+    }
+}
+
+/// A connection in mid-handshake.
+struct Caller {
+    socket: Descriptor,
+    since: Instant,
+    greeting: Greeting,
+    /// Known once it has proved the secret.
+    rank: Option<usize>,
+    received: Vec<u8>,
+}
+
+impl Caller {
+    fn greet(socket: Descriptor, secret: &Secret) -> Option<Self> {
+        let caller = Self {
+            socket,
+            since: Instant::now(),
+            greeting: Greeting::new(secret),
+            rank: None,
+            received: Vec::new(),
+        };
+        caller.say(bytemuck::bytes_of(&caller.greeting)).ok()?;
+        (!secret.distrusts(&caller.socket)).then_some(caller)
+    }
+
+    fn advance(&mut self, secret: &Secret) -> io::Result<Option<Request>> {
+        if self.rank.is_none() {
+            if !self.fill(size_of::<Hello>())? {
+                return Ok(None);
+            }
+            let hello: Hello = bytemuck::pod_read_unaligned(&std::mem::take(&mut self.received));
+            let proof = self.greeting.answer(secret, &hello);
+            self.say(&proof.unwrap_or_default())?;
+            proof.ok_or_else(|| io::Error::other("it does not know the job's secret"))?;
+            self.rank = Some(u32::from_le_bytes(hello.rank) as usize);
+            let version = u32::from_le_bytes(hello.version);
+            if version != PROTOCOL_VERSION {
+                return Ok(Some(Request {
+                    communicator: STARTUP,
+                    purpose: Purpose::Foreign { version },
+                }));
+            }
+        }
+        if !self.fill(4)? {
+            return Ok(None);
+        }
+        let len = Wire::body_len(*self.received.first_chunk().expect("just filled"))?;
+        if len > MAX_REQUEST_BYTES {
+            return Err(io::Error::other(format!("a request of {len} bytes is over the limit")));
+        }
+        self.fill(4 + len)?.then(|| Wire::decode(&self.received[4..])).transpose()
+    }
+
+    /// Reads up to `len` bytes in all, and never more, since the rest is not ours.
+    fn fill(&mut self, len: usize) -> io::Result<bool> {
+        if let Some(missing @ 1..) = len.checked_sub(self.received.len()) {
+            let mut more = vec![0; missing];
+            match net::recv(&self.socket, &mut more[..], RecvFlags::DONTWAIT) {
+                Ok((0, _)) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok((count, _)) => self.received.extend_from_slice(&more[..count]),
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(self.received.len() >= len)
+    }
+
+    /// A new socket always has room for a handshake.
+    fn say(&self, bytes: &[u8]) -> io::Result<()> {
+        Ok(net::send(&self.socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).map(drop)?)
+    }
+}

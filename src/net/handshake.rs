@@ -1,0 +1,141 @@
+//! How both ends of a connection prove that they know the job's secret, without sending it.
+//!
+//! | From | Bytes |
+//! |---|---|
+//! | listener | `ccl\0`, its version (4), the job's tag (8), a nonce (16) |
+//! | caller | its version (4), its rank (4), a nonce (16), a proof (32) |
+//! | listener | a proof (32), or zeros if the caller's was wrong |
+//!
+//! A proof is HMAC-SHA-256 of the speaker's role and all that precedes the caller's proof. The listener
+//! speaks first, so that a caller sends nothing to a port that turns out to be someone else's. This
+//! layout never changes, so that any two versions can tell each other that they differ.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Instant;
+
+use bytemuck::{Pod, Zeroable, bytes_of, bytes_of_mut};
+use ccl_core::transport::Wire;
+use hmac::{Hmac, Mac};
+use sha2::Sha256;
+
+use super::socket::{Address, is_another_users};
+use super::{digest, random, short_digest};
+
+/// Changes whenever ranks of two builds could misunderstand each other, plans included.
+pub(crate) const PROTOCOL_VERSION: u32 = 1;
+const MAGIC: [u8; 4] = *b"ccl\0";
+
+/// What the processes of one job share.
+#[derive(Clone)]
+pub(crate) struct Secret {
+    key: [u8; 32],
+    /// Tells jobs apart, and is no secret.
+    tag: u64,
+    /// False if anyone who knows the job's name can work out the key.
+    pub is_private: bool,
+}
+
+impl Secret {
+    pub fn new(job: &[u8], token: Option<&[u8]>) -> Self {
+        let key = digest(&[b"key", job, token.unwrap_or_default()]);
+        Self { key, tag: short_digest(&[b"tag", job]), is_private: token.is_some() }
+    }
+
+    /// The name of the job's meeting place on its host.
+    pub fn local_address(&self) -> Address {
+        Address::Local(self.tag)
+    }
+
+    /// Without a private key, the kernel's word on who is calling is all that we have.
+    pub(super) fn distrusts(&self, socket: impl std::os::fd::AsFd) -> bool {
+        !self.is_private && is_another_users(socket)
+    }
+
+    fn proof(&self, role: &[u8; 6], greeting: &Greeting, hello: &Hello) -> Hmac<Sha256> {
+        let mac = Hmac::new_from_slice(&self.key).expect("HMAC takes any key");
+        let transcript = [role, bytes_of(greeting), &hello.version, &hello.rank, &hello.nonce];
+        transcript.iter().fold(mac, |mac: Hmac<Sha256>, part| mac.chain_update(part))
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Greeting {
+    magic: [u8; 4],
+    version: [u8; 4],
+    tag: [u8; 8],
+    nonce: [u8; 16],
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Hello {
+    pub version: [u8; 4],
+    pub rank: [u8; 4],
+    nonce: [u8; 16],
+    proof: [u8; 32],
+}
+
+impl Greeting {
+    pub fn new(secret: &Secret) -> Self {
+        Self {
+            magic: MAGIC,
+            version: PROTOCOL_VERSION.to_le_bytes(),
+            tag: secret.tag.to_le_bytes(),
+            nonce: random(),
+        }
+    }
+
+    /// The listener's proof, if the caller's is right.
+    pub fn answer(&self, secret: &Secret, hello: &Hello) -> Option<[u8; 32]> {
+        secret.proof(b"caller", self, hello).verify_slice(&hello.proof).ok()?;
+        Some(secret.proof(b"listen", self, hello).finalize().into_bytes().into())
+    }
+}
+
+/// Connects as `rank`, and makes sure that both ends belong to the job.
+///
+/// The error's kind is `InvalidData` if the listener is not this job's, `PermissionDenied` if its
+/// secret differs, and `Unsupported` if its version does. A listener that says nothing is given up on
+/// at `greeted_by`.
+pub(crate) fn connect(
+    address: Address,
+    secret: &Secret,
+    rank: usize,
+    [greeted_by, deadline]: [Instant; 2],
+    cancelled: &Arc<AtomicBool>,
+) -> io::Result<Wire> {
+    let mut wire = address.connect(greeted_by.min(deadline), cancelled)?;
+    let mut greeting = Greeting::zeroed();
+    wire.read_exact(bytes_of_mut(&mut greeting))?;
+    if greeting.magic != MAGIC {
+        return Err(io::Error::new(ErrorKind::InvalidData, "another program listens there"));
+    }
+    if greeting.tag != secret.tag.to_le_bytes() || secret.distrusts(&wire) {
+        return Err(io::Error::new(ErrorKind::InvalidData, "another job listens there"));
+    }
+
+    let mut wire = Wire::new(wire.into_socket(), deadline, cancelled.clone());
+    let (version, rank) = (PROTOCOL_VERSION.to_le_bytes(), (rank as u32).to_le_bytes());
+    let mut hello = Hello { version, rank, nonce: random(), proof: [0; 32] };
+    hello.proof = secret.proof(b"caller", &greeting, &hello).finalize().into_bytes().into();
+    wire.write_all(bytes_of(&hello))?;
+
+    let mut proof = [0; 32];
+    wire.read_exact(&mut proof)?;
+    if secret.proof(b"listen", &greeting, &hello).verify_slice(&proof).is_err() {
+        let reason = "its secret is not ours: is CCL_TOKEN the same on every rank, and the port this job's alone?";
+        return Err(io::Error::new(ErrorKind::PermissionDenied, reason));
+    }
+    match u32::from_le_bytes(greeting.version) {
+        PROTOCOL_VERSION => Ok(wire),
+        theirs => Err(io::Error::new(
+            ErrorKind::Unsupported,
+            format!(
+                "the protocol version differs: it has {theirs}, but this rank has {PROTOCOL_VERSION}"
+            ),
+        )),
+    }
+}

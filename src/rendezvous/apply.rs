@@ -1,0 +1,260 @@
+//! One rank's side of start-up.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use ccl_core::transport::Wire;
+
+use super::venue::Venue;
+use super::{Admission, Application, Member, Outcome, Roster, register, registrar};
+use crate::communicator::{Lineage, Membership};
+use crate::links::Transports;
+use crate::log::Log;
+use crate::net::{self, Address, Gate, Listener, Purpose, Request, STARTUP, Secret};
+use crate::{Error, Options, Result, TransportKind};
+
+/// How long a listener may stay silent before the next address gets its turn.
+const GREETING_TIME: Duration = Duration::from_secs(2);
+/// How long a rank waits for its children, who were told to come before the outcome was known.
+const CHILD_TIME: Duration = Duration::from_secs(10);
+/// The share of its time that an applicant keeps for hearing who is missing.
+const MARGIN: Duration = Duration::from_millis(250);
+
+pub(super) fn join(
+    options: &Options,
+    venue: &Venue,
+    rank: usize,
+    size: usize,
+) -> Result<Membership> {
+    let log = Log::new(options.log, rank);
+    let _log = log.enter();
+    for (name, meant) in options.environment.misspelt(Transports::SETTINGS) {
+        tracing::warn!("{name} is not a setting of ccl: did you mean {meant}?");
+    }
+    let transports = Transports::detect(options, venue.is_local())?;
+    let chosen_ip = match &options.interfaces {
+        Some(filter) => Some(net::usable_addresses(Some(filter))?[0]),
+        None => None,
+    };
+    let (secret, deadline) = (venue.secret(options), Instant::now() + options.timeout);
+    let applicant = Applicant { options, venue, rank, size, secret, deadline, log, chosen_ip };
+
+    let (registrar, is_taken) = match (rank == 0).then(|| venue.listen(&applicant.secret)).flatten()
+    {
+        None => (None, false),
+        Some(Ok(listener)) => {
+            let thread = registrar::spawn(vec![listener], applicant.secret.clone(), &applicant.log);
+            (Some(thread.map_err(Error::system("start the registrar"))?), false)
+        }
+        // Perhaps another process is rank 0 too. If so, applying to it makes that known to all.
+        Some(Err(error)) if error.kind() == ErrorKind::AddrInUse => (None, true),
+        Some(Err(error)) => return Err(Error::system(&format!("listen at {venue}"))(error)),
+    };
+    let wire = applicant.reach(is_taken)?;
+    let joined = applicant.apply(wire, &transports);
+    if let Some(registrar) = registrar
+        .filter(|_| !matches!(joined, Err(Error::System { .. } | Error::Unreachable { .. })))
+    {
+        let _ = registrar.join();
+    }
+    let (gate, id, roster) = joined?;
+
+    transports.check(&roster)?;
+    if roster.host_count() == 1 {
+        gate.keep_local();
+    } else if rank == 0 && !applicant.secret.is_private {
+        tracing::warn!(
+            "CCL_TOKEN is not set, so anyone who can reach these hosts can join or disturb the job"
+        );
+    }
+    let lineage = Arc::new(Lineage { options: options.clone(), gate, transports });
+    Ok(Membership { lineage, id, rank, roster: Arc::new(roster) })
+}
+
+struct Applicant<'a> {
+    options: &'a Options,
+    venue: &'a Venue,
+    rank: usize,
+    size: usize,
+    secret: Secret,
+    deadline: Instant,
+    log: Log,
+    /// The address of the interface that the settings name.
+    chosen_ip: Option<IpAddr>,
+}
+
+impl Applicant<'_> {
+    /// Connects to the registrar, which may not be listening yet.
+    fn reach(&self, is_taken: bool) -> Result<Wire> {
+        let started = Instant::now();
+        let mut reason = String::new();
+        loop {
+            let attempts: Box<dyn Iterator<Item = _>> = match self.venue.addresses(&self.secret) {
+                Ok(addresses) => {
+                    Box::new(addresses.into_iter().map(|address| self.connect(address)))
+                }
+                Err(error) => Box::new([Err(error)].into_iter()),
+            };
+            for attempt in attempts {
+                match attempt {
+                    Ok(wire) => return Ok(wire),
+                    Err(error)
+                        if matches!(
+                            error.kind(),
+                            ErrorKind::PermissionDenied | ErrorKind::Unsupported
+                        ) =>
+                    {
+                        return Err(self.unreachable(error));
+                    }
+                    Err(error) if Instant::now() < self.deadline || reason.is_empty() => {
+                        reason = error.to_string()
+                    }
+                    Err(_) => {}
+                }
+            }
+            if is_taken {
+                return Err(self.unreachable(format!(
+                    "rank 0 cannot listen there, as the address is in use ({reason})"
+                )));
+            }
+            let left = self.deadline.saturating_duration_since(Instant::now());
+            if left.is_zero() {
+                let host = if matches!(self.venue, Venue::Id(_)) {
+                    "it has ended"
+                } else {
+                    "rank 0 never started"
+                };
+                let guess =
+                    format!("{host}, cannot be reached, or already has a rank {}", self.rank);
+                return Err(self
+                    .unreachable(format!("{guess} (after {:?}: {reason})", self.options.timeout)));
+            }
+            std::thread::sleep(
+                (started.elapsed() / 8)
+                    .clamp(Duration::from_millis(1), Duration::from_millis(200))
+                    .min(left),
+            );
+        }
+    }
+
+    fn connect(&self, address: Address) -> io::Result<Wire> {
+        let limits = [Instant::now() + GREETING_TIME, self.deadline];
+        net::connect(address, &self.secret, self.rank, limits, &Arc::default())
+    }
+
+    fn apply(&self, mut wire: Wire, transports: &Transports) -> Result<(Gate, u64, Roster)> {
+        let (listeners, member) =
+            self.listen(&wire, transports).map_err(Error::system("listen for other ranks"))?;
+        let gate = Gate::open(listeners, self.secret.clone(), &self.log)
+            .map_err(Error::system("start a thread"))?;
+        let (sender, children) = mpsc::channel();
+        gate.subscribe(STARTUP, move |admitted| drop(sender.send(admitted.socket)));
+
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        let application = Application {
+            size: self.size,
+            member: member.clone(),
+            cores: allowed_cores(),
+            settings: self.options.shared_settings(),
+            patience: left - MARGIN.min(left / 4),
+            problem: transports.problem(&member.as_peer(self.rank)),
+        };
+        let request =
+            Request { communicator: STARTUP, purpose: Purpose::Join(Box::new(application)) };
+        let (position, parent) = match wire.send(&request).and_then(|()| wire.receive()) {
+            Ok(Admission::Accepted { position, parent }) => (position, parent),
+            Ok(Admission::Refused(error)) => return Err(error),
+            Err(error) => return Err(self.lost_registrar(&error)),
+        };
+        let outcome: Outcome = match parent {
+            None => wire.receive().map_err(|error| self.lost_registrar(&error))?,
+            Some((parent_rank, parent)) => {
+                drop(wire);
+                self.follow(&parent, &member).map_err(|error| Error::Link {
+                    peers: [member.as_peer(self.rank), parent.as_peer(parent_rank)],
+                    reason: format!("{error}, during start-up"),
+                })?
+            }
+        };
+
+        let until = (Instant::now() + CHILD_TIME).min(self.deadline + MARGIN);
+        let expected = register::children(position.min(self.size), outcome.applicants);
+        let arriving = expected.map_while(|_| {
+            children.recv_timeout(until.saturating_duration_since(Instant::now())).ok()
+        });
+        registrar::announce(&outcome, arriving);
+        gate.unsubscribe(STARTUP);
+        match outcome.result? {
+            (id, members) if members.len() == self.size => Ok((gate, id, Roster(members))),
+            _ => Err(self.unreachable("its list of ranks has the wrong length")),
+        }
+    }
+
+    fn follow(&self, parent: &Member, own: &Member) -> io::Result<Outcome> {
+        let host_id = if self.venue.is_local() { parent.host_id } else { own.host_id };
+        let address = parent.address(host_id, false).ok_or(ErrorKind::HostUnreachable)?;
+        let mut wire =
+            net::connect(address, &self.secret, self.rank, [self.deadline; 2], &Arc::default())?;
+        wire.send(&Request { communicator: STARTUP, purpose: Purpose::Follow })?;
+        wire.receive()
+    }
+
+    /// Listens locally and, unless the job is known to be local, on the interface that leads to the
+    /// registrar. On the registrar's own host there may be none, and it fills in the address.
+    fn listen(
+        &self,
+        registrar: &Wire,
+        transports: &Transports,
+    ) -> io::Result<(Vec<Listener>, Member)> {
+        let on = |ip: IpAddr| Listener::bind(Address::Tcp((ip, 0).into()));
+        let local_name = u64::from_le_bytes(net::random());
+        let local = Listener::bind(Address::Local(local_name))?;
+        let is_forced = self.options.transport.is_some_and(|kind| kind != TransportKind::Shm);
+        let loopback = is_forced.then(|| on(Ipv4Addr::LOCALHOST.into())).transpose()?;
+        let public = match self.chosen_ip.or_else(|| net::local_ip(registrar)) {
+            _ if self.venue.is_local() => None,
+            Some(ip) => Some(on(ip)?),
+            None => Some(Listener::bind_everywhere(0)?),
+        };
+        let member = Member {
+            host_id: net::host_id(),
+            host_name: net::host_name(),
+            local_name,
+            loopback_port: loopback
+                .as_ref()
+                .and_then(Listener::tcp_address)
+                .map(|address| address.port()),
+            public: public.as_ref().and_then(Listener::tcp_address),
+            has_rdma: transports.has_rdma(),
+            ranks_per_core: 1,
+        };
+        Ok(([local].into_iter().chain(loopback).chain(public).collect(), member))
+    }
+
+    fn lost_registrar(&self, error: &io::Error) -> Error {
+        let who = if matches!(self.venue, Venue::Id(_)) { "it" } else { "rank 0" };
+        match error.kind() {
+            ErrorKind::TimedOut => self.unreachable(format!("{who} is unresponsive")),
+            _ => self.unreachable(format!(
+                "{who} died during start-up, or already has a rank {} ({error})",
+                self.rank
+            )),
+        }
+    }
+
+    fn unreachable(&self, reason: impl ToString) -> Error {
+        Error::Unreachable { address: self.venue.to_string(), reason: reason.to_string() }
+    }
+}
+
+fn allowed_cores() -> Vec<u16> {
+    use rustix::thread::{CpuSet, sched_getaffinity};
+    // The call fails on a host with more cores than a `CpuSet` holds, where none is crowded.
+    let allowed = sched_getaffinity(None).ok();
+    (0..CpuSet::MAX_CPU)
+        .filter(|&core| allowed.is_none_or(|set| set.is_set(core)))
+        .map(|core| core as u16)
+        .collect()
+}

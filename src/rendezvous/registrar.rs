@@ -1,0 +1,116 @@
+//! The thread that takes applications.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use ccl_core::transport::{Descriptor, Wire};
+
+use super::register::Register;
+use super::{Admission, Outcome};
+use crate::Peer;
+use crate::log::Log;
+use crate::net::{self, Admitted, Gate, Listener, Purpose, STARTUP, Secret};
+
+/// How long a registrar whose job has failed stays to tell latecomers why.
+const LINGER: Duration = Duration::from_secs(2);
+/// How long an applicant may take to accept an answer.
+const ANSWER_TIME: Duration = Duration::from_secs(5);
+
+/// Serves one job's start-up, however long the first applicant takes to come.
+pub(super) fn spawn(
+    listeners: Vec<Listener>,
+    secret: Secret,
+    log: &Log,
+) -> io::Result<JoinHandle<()>> {
+    let gate = Gate::open(listeners, secret, log)?;
+    let (sender, arrivals) = mpsc::channel();
+    gate.subscribe(STARTUP, move |admitted| drop(sender.send(admitted)));
+    log.spawn("ccl-registrar", move || Registrar::default().serve(gate, &arrivals))
+}
+
+#[derive(Default)]
+struct Registrar {
+    register: Register,
+    children: Vec<Descriptor>,
+    /// When the least patient applicant gives up.
+    deadline: Option<Instant>,
+    answered: usize,
+}
+
+impl Registrar {
+    fn serve(mut self, gate: Gate, arrivals: &Receiver<Admitted>) {
+        let id = u64::from_le_bytes(net::random()) | 1;
+        let outcome = loop {
+            if let Some(outcome) = self.register.outcome(id) {
+                break outcome;
+            }
+            let left = self.deadline.map_or(Duration::MAX, |deadline| {
+                deadline.saturating_duration_since(Instant::now())
+            });
+            match arrivals.recv_timeout(left) {
+                Ok(admitted) => self.answer(admitted),
+                Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => {
+                    self.register.time_out()
+                }
+            }
+        };
+        if outcome.result.is_ok() {
+            // First, so that no rank's next communicator can apply here.
+            drop(gate);
+            return announce(&outcome, self.children);
+        }
+        announce(&outcome, std::mem::take(&mut self.children));
+        let leave_at =
+            (Instant::now() + LINGER).min(self.deadline.unwrap_or(Instant::now() + LINGER));
+        while self.answered < self.register.size().max(2)
+            && let Ok(admitted) =
+                arrivals.recv_timeout(leave_at.saturating_duration_since(Instant::now()))
+        {
+            self.answer(admitted);
+        }
+    }
+
+    fn answer(&mut self, Admitted { socket, rank, purpose }: Admitted) {
+        let mut application = match purpose {
+            Purpose::Join(application) => *application,
+            Purpose::Foreign { version } => {
+                let host = net::peer_ip(&socket).map_or_else(net::host_name, |ip| ip.to_string());
+                let own = Peer { rank: 0, host: net::host_name() };
+                return self.register.reject_version(own, Peer { rank, host }, version);
+            }
+            _ => return,
+        };
+        let own_ip = net::local_ip(&socket);
+        if own_ip.is_none() {
+            // It came by a local route, whatever name its container gives the host.
+            application.member.host_id = net::host_id();
+        }
+        if let Some(deadline) = Instant::now().checked_add(application.patience) {
+            self.deadline = Some(self.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
+        }
+        let own_ip = own_ip.filter(|_| application.member.host_id != net::host_id());
+        let admission = self.register.admit(rank, application, own_ip);
+        self.answered += 1;
+        let mut wire = briefly(socket);
+        // An applicant that has died by now is found out when the control plane forms.
+        let _ = wire.send(&admission);
+        if let Admission::Accepted { parent: None, .. } = admission {
+            self.children.push(wire.into_socket());
+        }
+    }
+}
+
+/// Passes the outcome down the tree.
+pub(super) fn announce(outcome: &Outcome, children: impl IntoIterator<Item = Descriptor>) {
+    let mut frame = None;
+    for child in children {
+        let _ = briefly(child).write_all(frame.get_or_insert_with(|| Wire::frame(outcome)));
+    }
+}
+
+fn briefly(socket: Descriptor) -> Wire {
+    Wire::new(socket, Instant::now() + ANSWER_TIME, Arc::default())
+}

@@ -1,0 +1,79 @@
+//! Who the ranks are, and how to reach them.
+
+use std::collections::{HashMap, HashSet};
+use std::net::{Ipv4Addr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Peer;
+use crate::net::Address;
+
+/// One rank, as the others know it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Member {
+    pub host_id: u64,
+    pub host_name: String,
+    /// Its Unix socket.
+    pub local_name: u64,
+    /// Its port on loopback, where a network transport is forced.
+    pub loopback_port: Option<u16>,
+    /// Where other hosts reach it.
+    pub public: Option<SocketAddr>,
+    pub has_rdma: bool,
+    /// How many ranks of the job share each core of its host, rounded up.
+    pub ranks_per_core: u16,
+}
+
+impl Member {
+    /// Where a rank on `host_id` reaches this one.
+    pub fn address(&self, host_id: u64, needs_tcp: bool) -> Option<Address> {
+        match (self.host_id == host_id, needs_tcp) {
+            (true, false) => Some(Address::Local(self.local_name)),
+            (true, true) => {
+                self.loopback_port.map(|port| Address::Tcp((Ipv4Addr::LOCALHOST, port).into()))
+            }
+            (false, _) => self.public.map(Address::Tcp),
+        }
+    }
+
+    pub fn as_peer(&self, rank: usize) -> Peer {
+        Peer { rank, host: self.host_name.clone() }
+    }
+}
+
+/// A communicator's members, by rank.
+#[derive(Debug)]
+pub(crate) struct Roster(pub Vec<Member>);
+
+impl Roster {
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn peer(&self, rank: usize) -> Peer {
+        self.0[rank].as_peer(rank)
+    }
+
+    pub fn same_host(&self, one: usize, other: usize) -> bool {
+        self.0[one].host_id == self.0[other].host_id
+    }
+
+    /// The ranks on the host of `rank`, itself included.
+    pub fn host_ranks(&self, rank: usize) -> impl Iterator<Item = usize> {
+        (0..self.size()).filter(move |&other| self.same_host(rank, other))
+    }
+
+    /// Each rank's host, numbered in order of appearance.
+    pub fn hosts(&self) -> Vec<u32> {
+        let mut numbers = HashMap::new();
+        let mut number = |member: &Member| {
+            let next = numbers.len() as u32;
+            *numbers.entry(member.host_id).or_insert(next)
+        };
+        self.0.iter().map(&mut number).collect()
+    }
+
+    pub fn host_count(&self) -> usize {
+        self.0.iter().map(|member| member.host_id).collect::<HashSet<_>>().len()
+    }
+}

@@ -1,0 +1,188 @@
+//! A communicator's options, and the settings that give their defaults.
+
+mod environment;
+pub mod parse;
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use ccl_core::algorithm::AlgorithmChoice;
+use tracing::level_filters::LevelFilter;
+
+pub(crate) use self::environment::Environment;
+use crate::net::InterfaceFilter;
+use crate::{Algorithm, Error, Result};
+
+/// A way of moving bytes between ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum TransportKind {
+    /// Shared memory, between ranks on one host.
+    Shm,
+    /// TCP.
+    Tcp,
+    /// RDMA over RoCEv2 or InfiniBand.
+    Ibverbs,
+}
+
+impl fmt::Display for TransportKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+            Self::Ibverbs => "ibverbs",
+        })
+    }
+}
+
+impl FromStr for TransportKind {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "shm" => Ok(Self::Shm),
+            "tcp" | "socket" => Ok(Self::Tcp),
+            "ibverbs" | "verbs" | "rdma" | "roce" | "ib" => Ok(Self::Ibverbs),
+            _ => Err("expected shm, tcp, ibverbs or auto".into()),
+        }
+    }
+}
+
+/// Text that is never printed.
+#[derive(Clone)]
+pub(crate) struct Token(pub String);
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<secret>")
+    }
+}
+
+/// How a communicator is set up. Its `join_*` methods make one.
+///
+/// ```
+/// # use std::time::Duration;
+/// let comm = ccl::Options::from_env()?.timeout(Duration::from_secs(90)).reproducible(true).join_env()?;
+/// # Ok::<(), ccl::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) timeout: Duration,
+    pub(crate) transport: Option<TransportKind>,
+    pub(crate) algorithm: AlgorithmChoice,
+    pub(crate) reproducible: bool,
+    pub(crate) token: Option<Token>,
+    pub(crate) interfaces: Option<InterfaceFilter>,
+    pub(crate) log: LevelFilter,
+    pub(crate) slot_bytes: Option<usize>,
+    pub(crate) slots: Option<usize>,
+    pub(crate) lanes: Option<usize>,
+    /// For the settings that launchers and transports read themselves.
+    pub(crate) environment: Environment,
+}
+
+impl Options {
+    const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+    /// Keeps deadlines far from overflowing.
+    const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+    /// The defaults, as changed by the `CCL_*` and `NCCL_*` variables and NCCL's settings files.
+    pub fn from_env() -> Result<Self> {
+        Self::read(Environment::of_process()?)
+    }
+
+    /// Like [`from_env`](Self::from_env), with these variables in place of the process's.
+    ///
+    /// ```
+    /// let error = ccl::Options::from_vars([("CCL_TIMEOUT", "soon")]).unwrap_err();
+    /// assert!(error.to_string().starts_with("CCL_TIMEOUT=\"soon\""));
+    /// ```
+    pub fn from_vars(
+        variables: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Result<Self> {
+        Self::read(variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+    }
+
+    fn read(environment: Environment) -> Result<Self> {
+        let env = &environment;
+        let transport = |text: &str| {
+            if text.eq_ignore_ascii_case("auto") { Ok(None) } else { text.parse().map(Some) }
+        };
+        let options = Self {
+            timeout: Self::DEFAULT_TIMEOUT,
+            transport: env.parse(&["CCL_TRANSPORT"], transport)?.flatten(),
+            algorithm: match env.parse(&["CCL_ALGO"], str::parse)? {
+                Some(choice) => choice,
+                None => env.parse(&["NCCL_ALGO"], AlgorithmChoice::from_nccl)?.unwrap_or_default(),
+            },
+            reproducible: env.parse(&["CCL_REPRODUCIBLE"], parse::boolean)?.unwrap_or(false),
+            token: env.get("CCL_TOKEN").map(|token| Token(token.into())),
+            interfaces: InterfaceFilter::from_settings(env)?,
+            log: env
+                .parse(&["CCL_LOG", "NCCL_DEBUG"], parse::log_level)?
+                .unwrap_or(LevelFilter::WARN),
+            slot_bytes: env.parse(&["CCL_SLOT_SIZE"], |text| {
+                parse::within(parse::size(text)?, 64..=16 << 20)
+            })?,
+            slots: env.parse(&["CCL_SLOTS"], |text| parse::within(parse::number(text)?, 2..=64))?,
+            lanes: env.parse(&["CCL_LANES"], |text| parse::within(parse::number(text)?, 1..=16))?,
+            environment: environment.clone(),
+        };
+        let timeout = |text: &str| parse::duration(text).and_then(Self::check_timeout);
+        Ok(options.timeout(env.parse(&["CCL_TIMEOUT"], timeout)?.unwrap_or(Self::DEFAULT_TIMEOUT)))
+    }
+
+    fn check_timeout(timeout: Duration) -> Result<Duration, String> {
+        if timeout.is_zero() { Err("the timeout must be above zero".into()) } else { Ok(timeout) }
+    }
+
+    /// How long start-up, or a call in which nothing moves, waits before it fails. At most a year.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: timeout.min(Self::LONGEST_TIMEOUT), ..self }
+    }
+
+    /// Uses this transport between all ranks, or fails at start-up.
+    pub fn transport(self, transport: TransportKind) -> Self {
+        Self { transport: Some(transport), ..self }
+    }
+
+    /// Uses this algorithm for every collective that has it.
+    pub fn algorithm(self, algorithm: Algorithm) -> Self {
+        Self { algorithm: algorithm.into(), ..self }
+    }
+
+    /// Reduces every element in rank order and rounds it once, so that its bits depend on nothing but
+    /// the inputs.
+    pub fn reproducible(self, reproducible: bool) -> Self {
+        Self { reproducible, ..self }
+    }
+
+    /// The job's secret, which every connection must prove that it knows.
+    pub fn token(self, token: impl Into<String>) -> Self {
+        Self { token: Some(Token(token.into())), ..self }
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let invalid = |reason| Error::setting("timeout", format!("{:?}", self.timeout), reason);
+        Self::check_timeout(self.timeout).map(drop).map_err(invalid)
+    }
+
+    /// The settings that shape plans and links, and so must be the same on every rank.
+    pub(crate) fn shared_settings(&self) -> Vec<(String, String)> {
+        fn or_auto(value: Option<impl ToString>) -> String {
+            value.map_or("auto".into(), |value| value.to_string())
+        }
+        [
+            ("CCL_TRANSPORT", or_auto(self.transport)),
+            ("CCL_ALGO", self.algorithm.to_string()),
+            ("CCL_REPRODUCIBLE", u8::from(self.reproducible).to_string()),
+            ("CCL_SLOT_SIZE", or_auto(self.slot_bytes)),
+            ("CCL_SLOTS", or_auto(self.slots)),
+            ("CCL_LANES", or_auto(self.lanes)),
+        ]
+        .map(|(name, value)| (name.into(), value))
+        .into()
+    }
+}

@@ -1,0 +1,92 @@
+//! The common suite: every collective, type and operator, on any transport and kind of memory.
+//!
+//! [`as_launched`] is one rank of it, under any launcher. The other tests launch that.
+//!
+//! | Variable | Meaning | Default |
+//! |---|---|---|
+//! | `SUITE_MEMORY` | the kinds of memory to use, separated by commas | `host,shared,mixed` |
+//! | `SUITE_BYTES` | the size of the largest buffers | `1300000` |
+
+mod cases;
+mod data;
+mod memory;
+#[path = "../support/mod.rs"]
+mod support;
+
+use ccl::{Algorithm, Communicator};
+use support::Job;
+
+#[test]
+fn as_launched() {
+    let setting = |name, default: &str| std::env::var(name).unwrap_or(default.into());
+    let largest = ccl::parse::size(&setting("SUITE_BYTES", "1300000")).unwrap();
+    let comm = Communicator::from_env().unwrap();
+    for kind in setting("SUITE_MEMORY", "host,shared,mixed").split(',') {
+        let memory = memory::of_kind(kind, &comm);
+        let checked = cases::Suite::new(&comm, &*memory, largest).run();
+        println!(
+            "rank {} of {}: {checked} calls on {kind} memory were right",
+            comm.rank(),
+            comm.size()
+        );
+    }
+}
+
+fn suite(size: usize) -> Job {
+    Job::new(size).test("as_launched")
+}
+
+/// Makes small messages wrap the rings, and spreads them over lanes.
+fn with_tiny_slots(job: Job) -> Job {
+    job.env("CCL_SLOTS", 2).env("CCL_SLOT_SIZE", 2048).env("CCL_LANES", 3).env("SUITE_BYTES", "60K")
+}
+
+fn passes(job: Job) {
+    for output in job.run() {
+        assert!(output.contains("memory were right"), "{output}");
+    }
+}
+
+macro_rules! at_every_size {
+    ($($transport:ident),*) => {$(
+        mod $transport {
+            use super::*;
+
+            fn job(size: usize) -> Job {
+                let memory = if stringify!($transport) == "shm" { "host,shared,mixed" } else { "mixed" };
+                suite(size).env("CCL_TRANSPORT", stringify!($transport)).env("SUITE_MEMORY", memory)
+            }
+
+            #[test]
+            fn at_1_2_3_5_and_8_ranks() {
+                [1, 2, 3, 5, 8].into_iter().for_each(|size| passes(job(size)));
+            }
+
+            #[test]
+            fn with_tiny_slots_and_several_lanes() {
+                [2, 3, 5].into_iter().for_each(|size| passes(with_tiny_slots(job(size))));
+            }
+        }
+    )*};
+}
+at_every_size!(shm, tcp);
+
+#[test]
+fn with_each_algorithm_forced() {
+    for algorithm in Algorithm::ALL {
+        for (size, memory) in [(2, "shared"), (6, "mixed")] {
+            passes(
+                with_tiny_slots(suite(size)).env("CCL_ALGO", algorithm).env("SUITE_MEMORY", memory),
+            );
+        }
+    }
+}
+
+#[test]
+fn in_reproducible_mode() {
+    for size in [3, 9] {
+        passes(
+            with_tiny_slots(suite(size)).env("CCL_REPRODUCIBLE", 1).env("SUITE_MEMORY", "mixed"),
+        );
+    }
+}
