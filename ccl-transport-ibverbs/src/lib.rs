@@ -1,7 +1,16 @@
 //! The RDMA transport of ccl: ibverbs over RoCEv2 and InfiniBand, with GPUDirect RDMA.
+//!
+//! [`Ibverbs`] pairs this host's ports with a peer's and opens links over them. A link's protocol
+//! sees a NIC only through two narrow traits, so it runs on libibverbs and in simulation alike.
 
 #[doc(hidden)]
 pub mod discovery;
+mod link;
+mod nic;
+mod pairing;
 mod settings;
+mod transport;
+mod verbs;
 
 pub use self::settings::{SettingError, Settings};
+pub use self::transport::{Ibverbs, Unavailable};

@@ -1,0 +1,342 @@
+//! One set of queue pairs between two ports, from its making to its destruction.
+//!
+//! Nothing here reads memory that a peer writes before the completion that follows the write on
+//! the same queue pair, which is all the ordering that verbs promise.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+use std::{io, mem, thread};
+
+use super::desk::{Area, Desk, PROBE_BYTES};
+use super::format::{Exposure, Offer, Place, Record, Tag, violation};
+use super::receiver::{Description, Receiver};
+use super::sender::{Departure, Sender};
+use crate::discovery::GidKind;
+use crate::nic::{
+    Access, CONTROL_QUEUE, Completion, Failure, Local, Nic, Operation, Queues, Remote, Shape, Work,
+};
+
+/// One record in so many makes a completion, which frees the buffers of them all.
+const RECORDS_PER_SIGNAL: u64 = 8;
+/// How long our own NIC gets to hand over its last completions.
+const DRAIN_LIMIT: Duration = Duration::from_millis(200);
+
+/// What a work request was for. Its id is this, its queue, and a number whose meaning it gives.
+mod purpose {
+    /// Numbered by how many messages were then posted on its queue.
+    pub const MESSAGE: u64 = 0;
+    /// Numbered by how many records were then sent.
+    pub const RECORD: u64 = 1;
+    /// Numbered by its buffer, on the control queue.
+    pub const RECEIVE: u64 = 2;
+    pub const PROBE: u64 = 3;
+    pub const FLUSH: u64 = 4;
+}
+
+fn id(purpose: u64, queue: usize, number: u64) -> u64 {
+    number << 12 | (queue as u64) << 4 | purpose
+}
+
+/// How a message's bytes travel.
+pub enum Cargo<'a> {
+    /// Copied behind its note.
+    Small(&'a [u8]),
+    /// Read by the NIC, for the peer's slot or for a place in its output.
+    Direct { source: Local, in_host_memory: bool, landing: Option<Remote> },
+}
+
+#[derive(Default)]
+struct Queue {
+    batch: Vec<Work>,
+    /// The numbers of its messages that await acknowledgement, oldest first.
+    unacknowledged: VecDeque<u64>,
+    acknowledged: u64,
+    /// A receive has failed, so none will succeed any more.
+    drained: bool,
+}
+
+pub struct Path {
+    /// First, so that all traffic ends before any memory goes.
+    nic_queues: Box<dyn Queues>,
+    queues: Vec<Queue>,
+    /// The queues that have a batch to post.
+    batched: Vec<usize>,
+    completions: Vec<Completion>,
+    desk: Desk,
+    outgoing: Area,
+    incoming: Area,
+    shape: Shape,
+    rail: usize,
+    peer: Option<Offer>,
+    records_sent: u64,
+    records_done: u64,
+    is_flushing: bool,
+    pub probes_passed: usize,
+    /// The output that the peer last exposed on this path.
+    pub exposure: Exposure,
+    /// Counts our own exposures, as far as the peer has been told of them here.
+    pub exposures_told: u64,
+    pub failure: Option<Failure>,
+}
+
+impl Path {
+    pub fn open(
+        nic: &dyn Nic,
+        gid: GidKind,
+        rail: usize,
+        data_queues: usize,
+        sender: &Sender,
+        receiver: &Receiver,
+    ) -> io::Result<Self> {
+        // Two writes for each slot. Or a credit and an exposure for each, and records not signalled.
+        let slots = sender.ring.geometry().slots();
+        let depth = 2 * slots + 2 * RECORDS_PER_SIGNAL as usize;
+        let loopback = receiver.needs_flush();
+        let shape = Shape { data_queues, loopback, send_depth: depth, receive_depth: depth };
+        let access = if loopback { Access::FlushedTarget } else { Access::Target };
+        let mut path = Self {
+            nic_queues: nic.queues(gid, shape)?,
+            queues: (0..data_queues + 2).map(|_| Queue::default()).collect(),
+            batched: Vec::new(),
+            completions: Vec::new(),
+            desk: Desk::new(nic, slots, depth)?,
+            outgoing: Area::register(nic, sender.ring.payload().clone(), Access::Source)?,
+            incoming: Area::register(nic, receiver.ring.payload().clone(), access)?,
+            shape,
+            rail,
+            peer: None,
+            records_sent: 0,
+            records_done: 0,
+            is_flushing: false,
+            probes_passed: 0,
+            exposure: Exposure::default(),
+            exposures_told: 0,
+            failure: None,
+        };
+        (0..depth).for_each(|index| path.receive(CONTROL_QUEUE, index));
+        for queue in 1..=data_queues {
+            // One for each slot, one for the probe, and one that will show the queue drained.
+            (0..slots + 2).for_each(|_| path.receive(queue, 0));
+        }
+        Ok(path)
+    }
+
+    pub fn offer(&self) -> Offer {
+        let (slots, mailbox) = (self.incoming.remote(), self.desk.mailbox.remote());
+        Offer { address: self.nic_queues.address().clone(), slots, mailbox }
+    }
+
+    pub fn peer(&self) -> Option<&Offer> {
+        self.peer.as_ref()
+    }
+
+    pub fn slot_key(&self) -> u32 {
+        self.outgoing.local_key()
+    }
+
+    pub fn connect(&mut self, peer: Offer) {
+        let outcome = self.nic_queues.connect(&peer.address);
+        self.note(outcome);
+        self.peer = Some(peer);
+    }
+
+    /// Tries every queue, since each may take its own route and credits have their own class.
+    pub fn probe(&mut self) {
+        let Some(mailbox) = self.peer.as_ref().map(|peer| peer.mailbox) else { return };
+        let empty = self.desk.scrap(size_of::<Record>());
+        self.add(CONTROL_QUEUE, id(purpose::PROBE, 0, 0), Operation::Send, empty, true);
+        for queue in 1..=self.shape.data_queues {
+            let operation = Operation::Notify(mailbox, Tag::Probe.encode());
+            self.add(
+                queue,
+                id(purpose::PROBE, 0, 0),
+                operation,
+                self.desk.scrap(PROBE_BYTES),
+                true,
+            );
+        }
+    }
+
+    /// Adds a message to the batch of a data queue.
+    pub fn send(&mut self, queue: usize, message: &Departure, cargo: Cargo<'_>, sender: &Sender) {
+        let peer = self.peer.as_ref().expect("a path in use is connected");
+        let slot = sender.slot(message.number);
+        let entry = peer.mailbox.plus(Desk::entry_offset(slot) as u64);
+        let far_slot = peer.slots.plus((slot * sender.ring.geometry().slot_bytes()) as u64);
+        let state = &mut self.queues[queue];
+        state.unacknowledged.push_back(message.number);
+        let id =
+            id(purpose::MESSAGE, queue, state.acknowledged + state.unacknowledged.len() as u64);
+        let tag = |place, repeats| Tag::Message { slot, place, repeats }.encode();
+
+        let (place, small) = match cargo {
+            Cargo::Small(bytes) => (Place::Mailbox, bytes),
+            Cargo::Direct { source, .. } if source.len == 0 => (Place::Slot, &[][..]),
+            Cargo::Direct { source, in_host_memory, landing } => {
+                let (place, target) =
+                    landing.map_or((Place::Slot, far_slot), |at| (Place::Output, at));
+                if message.repeats.is_some() {
+                    let operation = Operation::Notify(target, tag(place, message.repeats));
+                    return self.add(queue, id, operation, source, in_host_memory);
+                }
+                self.add(queue, id, Operation::Write(target), source, in_host_memory);
+                (place, &[][..])
+            }
+        };
+        let local = self.desk.write_entry(slot, &message.note, small);
+        self.add(queue, id, Operation::Notify(entry, tag(place, None)), local, true);
+    }
+
+    /// Returns false if too many records are under way.
+    pub fn send_record(&mut self, record: Record) -> bool {
+        if self.records_sent - self.records_done >= self.shape.send_depth as u64 {
+            return false;
+        }
+        self.records_sent += 1;
+        let work = Work {
+            id: id(purpose::RECORD, CONTROL_QUEUE, self.records_sent),
+            operation: Operation::Send,
+            local: self.desk.write_record(self.records_sent, record),
+            in_host_memory: true,
+            signalled: self.records_sent.is_multiple_of(RECORDS_PER_SIGNAL),
+        };
+        // SAFETY: the record lies in the desk.
+        let outcome = unsafe { self.nic_queues.post(CONTROL_QUEUE, &[work]) };
+        self.note(outcome);
+        true
+    }
+
+    /// Reads from the GPU's memory, if messages wait for that. PCIe lets no read pass a write.
+    pub fn flush_gpu(&mut self, receiver: &mut Receiver) {
+        if !self.is_flushing && receiver.begin_flush(self.rail) {
+            self.is_flushing = true;
+            let (queue, read) =
+                (self.shape.data_queues + 1, Operation::Read(self.incoming.remote()));
+            self.add(queue, id(purpose::FLUSH, queue, 0), read, self.desk.scrap(4), false);
+        }
+    }
+
+    /// Rings each doorbell once. Only the last request of a batch makes a completion.
+    pub fn post(&mut self) {
+        while let Some(queue) = self.batched.pop() {
+            let batch = &mut self.queues[queue].batch;
+            batch.last_mut().expect("a listed batch has work").signalled = true;
+            // SAFETY: host memory in a batch is the desk, a slot or a lent buffer. Reads fill scrap.
+            let outcome = unsafe { self.nic_queues.post(queue, batch) };
+            batch.clear();
+            self.note(outcome);
+        }
+    }
+
+    /// Handles the completions that are waiting. Returns whether there were any.
+    pub fn poll(&mut self, sender: &mut Sender, receiver: &mut Receiver) -> io::Result<bool> {
+        let outcome = self.nic_queues.poll(&mut self.completions);
+        self.note(outcome);
+        if self.completions.is_empty() {
+            return Ok(false);
+        }
+        let mut completions = mem::take(&mut self.completions);
+        completions.drain(..).try_for_each(|c| self.complete(c, sender, receiver))?;
+        self.completions = completions;
+        Ok(true)
+    }
+
+    /// Stops the queues, takes in all that they had acknowledged, and destroys them.
+    pub fn close(mut self, sender: &mut Sender, receiver: &mut Receiver) -> io::Result<()> {
+        self.nic_queues.halt();
+        let deadline = Instant::now() + DRAIN_LIMIT;
+        // Queues that were never connected have received nothing.
+        while self.peer.is_some() {
+            if !self.poll(sender, receiver)? {
+                let data_queues = &self.queues[1..=self.shape.data_queues];
+                if data_queues.iter().all(|queue| queue.drained) || Instant::now() > deadline {
+                    break;
+                }
+                thread::sleep(Duration::from_micros(100));
+            }
+        }
+        Ok(())
+    }
+
+    fn complete(
+        &mut self,
+        Completion { id, outcome }: Completion,
+        sender: &mut Sender,
+        receiver: &mut Receiver,
+    ) -> io::Result<()> {
+        let (purpose, queue, number) = (id & 0xf, (id >> 4 & 0xff) as usize, id >> 12);
+        match (outcome, purpose) {
+            (Err(failure), _) => {
+                self.queues[queue].drained |= purpose == purpose::RECEIVE;
+                self.failure.get_or_insert(failure);
+            }
+            (Ok(_), purpose::MESSAGE) => {
+                let state = &mut self.queues[queue];
+                let count = number - mem::replace(&mut state.acknowledged, number);
+                for message in state.unacknowledged.drain(..count as usize) {
+                    sender.acknowledged(message, self.rail);
+                }
+            }
+            (Ok(_), purpose::RECORD) => self.records_done = number,
+            (Ok(_), purpose::PROBE) => self.probes_passed += 1,
+            (Ok(_), purpose::FLUSH) => {
+                self.is_flushing = false;
+                receiver.end_flush(self.rail);
+            }
+            (Ok(_), _) if queue == CONTROL_QUEUE => {
+                let Record { grant, exposure } = self.desk.read_record(number as usize);
+                self.receive(queue, number as usize);
+                if exposure.len > 0 {
+                    self.exposure = exposure;
+                }
+                sender.grant(grant)?;
+            }
+            (Ok(tag), _) => {
+                self.receive(queue, 0);
+                self.arrive(Tag::decode(tag)?, receiver)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn arrive(&self, tag: Tag, receiver: &mut Receiver) -> io::Result<()> {
+        let Tag::Message { slot, place, repeats } = tag else { return Ok(()) };
+        let number = receiver.due_in(slot)?;
+        let description = match repeats {
+            Some(credit) => Description::Repeated(credit),
+            None => {
+                let (note, behind) = self.desk.read_entry(slot);
+                if place == Place::Mailbox {
+                    let bytes = behind.get(..note.len as usize);
+                    let bytes = bytes.ok_or_else(|| violation("an overfull mailbox"))?;
+                    return receiver.copy_in(number, note, bytes);
+                }
+                Description::Own(note)
+            }
+        };
+        receiver.written(number, description, place == Place::Output, self.rail)
+    }
+
+    fn add(&mut self, queue: usize, id: u64, operation: Operation, local: Local, host: bool) {
+        let batch = &mut self.queues[queue].batch;
+        if batch.is_empty() {
+            self.batched.push(queue);
+        }
+        batch.push(Work { id, operation, local, in_host_memory: host, signalled: false });
+    }
+
+    fn receive(&mut self, queue: usize, index: usize) {
+        let buffer = (queue == CONTROL_QUEUE).then(|| self.desk.record(index));
+        let id = id(purpose::RECEIVE, queue, index as u64);
+        // SAFETY: a record's buffer is read only between its completion and its next receive.
+        let outcome = unsafe { self.nic_queues.receive(queue, id, buffer) };
+        self.note(outcome);
+    }
+
+    #[inline]
+    fn note(&mut self, outcome: io::Result<()>) {
+        if let Err(error) = outcome {
+            self.failure.get_or_insert_with(|| Failure::of_path(error));
+        }
+    }
+}

@@ -1,0 +1,332 @@
+//! A simulated fabric that gives no more than verbs promise: order within a queue, and nothing else.
+
+use std::collections::{HashMap, VecDeque};
+use std::net::Ipv6Addr;
+use std::sync::Arc;
+use std::{io, slice};
+
+use ccl_core::transport::Span;
+use parking_lot::Mutex;
+
+use crate::discovery::{Gid, GidKind};
+use crate::nic::*;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Cable {
+    #[default]
+    Sound,
+    /// Requests arrive, but no acknowledgement returns.
+    LosesAcknowledgements,
+    /// Nothing passes, and retries run out.
+    Cut,
+    /// Nothing passes, and retries never run out.
+    Silent,
+    /// Cut, and the port at this end knows it.
+    DownAt(usize),
+}
+
+#[derive(Default)]
+pub struct World {
+    pub cables: Vec<Cable>,
+    pub regions: HashMap<u32, Registered>,
+    /// By rail.
+    pub bytes_written: Vec<usize>,
+    pub requests: usize,
+    pub signalled: usize,
+    /// Writes that were delivered by a request that then failed.
+    pub unacknowledged_writes: usize,
+    /// Messages that found no receive.
+    pub not_ready: usize,
+    endpoints: Vec<Option<Endpoint>>,
+    /// Writes that a GPU does not see yet: the NIC, the address and the bytes.
+    unflushed: Vec<(u64, u64, Vec<u8>)>,
+    last_key: u32,
+}
+
+pub struct Registered {
+    nic: u64,
+    pub memory: u64,
+    range: std::ops::Range<u64>,
+    pub access: Access,
+    needs_flush: bool,
+}
+
+struct Endpoint {
+    nic: u64,
+    shape: Shape,
+    queues: Vec<Queue>,
+    completions: VecDeque<Completion>,
+}
+
+#[derive(Default)]
+struct Queue {
+    peer: Option<usize>,
+    sends: VecDeque<Work>,
+    /// How many of `sends` the peer has executed.
+    delivered: usize,
+    /// Finished requests keep their place in the queue until a later one is signalled.
+    unreaped: usize,
+    receives: VecDeque<(u64, Option<Local>)>,
+    halted: bool,
+}
+
+impl World {
+    pub fn new(rails: usize) -> Self {
+        Self { cables: vec![Cable::Sound; rails], bytes_written: vec![0; rails], ..Self::default() }
+    }
+
+    pub fn live_endpoints(&self) -> usize {
+        self.endpoints.iter().flatten().count()
+    }
+
+    /// Gives each queue a chance to deliver a request, and to have one acknowledged.
+    pub fn step(&mut self, random: &mut fastrand::Rng) {
+        for at in 0..self.endpoints.len() {
+            let Some(endpoint) = &self.endpoints[at] else { continue };
+            let (rail, loopback) = (endpoint.nic as usize / 2, endpoint.shape.data_queues + 1);
+            for index in 0..endpoint.queues.len() {
+                let queue = self.queue(at, index);
+                if queue.sends.is_empty() || random.bool() {
+                    continue;
+                }
+                let peer = queue.peer.expect("work is posted only to a connected queue");
+                let listens = self.endpoints[peer].as_ref().is_some_and(|peer| {
+                    !peer.queues[index].halted && peer.queues[index].peer == Some(at)
+                });
+                let cable = if index == loopback { Cable::Sound } else { self.cables[rail] };
+                let passes = matches!(cable, Cable::Sound | Cable::LosesAcknowledgements);
+                if listens && passes && random.bool() {
+                    self.deliver(at, index, peer);
+                }
+                if listens && cable == Cable::Sound {
+                    if random.bool() {
+                        self.acknowledge(at, index);
+                    }
+                } else if cable != Cable::Silent && random.u8(..32) == 0 {
+                    self.halt(at, index, "retries ran out");
+                }
+            }
+        }
+    }
+
+    fn endpoint(&mut self, at: usize) -> &mut Endpoint {
+        self.endpoints[at].as_mut().unwrap()
+    }
+
+    fn queue(&mut self, at: usize, index: usize) -> &mut Queue {
+        &mut self.endpoint(at).queues[index]
+    }
+
+    fn region(&self, nic: u64, Local { address, len, key }: Local) -> &Registered {
+        let region = self.regions.get(&key).expect("a live key");
+        assert_eq!(region.nic, nic, "the key is another NIC's");
+        assert!(region.range.start <= address && address + u64::from(len) <= region.range.end);
+        assert!(len > 0, "some switches drop empty messages");
+        region
+    }
+
+    fn deliver(&mut self, at: usize, index: usize, peer: usize) {
+        let queue = self.queue(at, index);
+        let Some(&Work { operation, local, .. }) = queue.sends.get(queue.delivered) else { return };
+        let (nic, peer_nic) = (self.endpoint(at).nic, self.endpoint(peer).nic);
+        let mut buffer = None;
+        if let Operation::Notify(..) | Operation::Send = operation {
+            let Some((id, posted)) = self.queue(peer, index).receives.pop_front() else {
+                self.not_ready += 1;
+                return;
+            };
+            buffer = posted;
+            let outcome = Ok(if let Operation::Notify(_, tag) = operation { tag } else { 0 });
+            self.endpoint(peer).completions.push_back(Completion { id, outcome });
+        }
+        self.queue(at, index).delivered += 1;
+        self.region(nic, local);
+        let far = |remote: Remote| Local { address: remote.address, key: remote.key, ..local };
+        let target = match operation {
+            Operation::Read(remote) => {
+                assert_eq!(self.region(nic, far(remote)).access, Access::FlushedTarget);
+                return self.flush(nic);
+            }
+            Operation::Send => Local { len: local.len, ..buffer.unwrap() },
+            Operation::Write(remote) | Operation::Notify(remote, _) => {
+                let access = self.region(peer_nic, far(remote)).access;
+                assert!(matches!(access, Access::Target | Access::FlushedTarget));
+                far(remote)
+            }
+        };
+        // SAFETY: both ranges are registered, so they are alive.
+        let bytes =
+            unsafe { slice::from_raw_parts(local.address as *const u8, local.len as usize) };
+        self.bytes_written[nic as usize / 2] += bytes.len();
+        if self.region(peer_nic, target).needs_flush {
+            self.unflushed.push((peer_nic, target.address, bytes.to_vec()));
+        } else {
+            // SAFETY: as above.
+            unsafe { (target.address as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) };
+        }
+    }
+
+    fn flush(&mut self, nic: u64) {
+        for (_, address, bytes) in self.unflushed.extract_if(.., |write| write.0 == nic) {
+            // SAFETY: a NIC is flushed before any of its regions goes.
+            unsafe { (address as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) };
+        }
+    }
+
+    fn acknowledge(&mut self, at: usize, index: usize) {
+        let queue = self.queue(at, index);
+        let Some(left) = queue.delivered.checked_sub(1) else { return };
+        let work = queue.sends.pop_front().unwrap();
+        (queue.delivered, queue.unreaped) = (left, queue.unreaped + 1);
+        if work.signalled {
+            queue.unreaped = 0;
+            self.endpoint(at).completions.push_back(Completion { id: work.id, outcome: Ok(0) });
+        }
+    }
+
+    fn halt(&mut self, at: usize, index: usize, why: &str) {
+        let queue = self.queue(at, index);
+        queue.halted = true;
+        let delivered = std::mem::take(&mut queue.delivered);
+        let sends = queue.sends.drain(..).map(|work| work.id);
+        let ids: Vec<_> = sends.chain(queue.receives.drain(..).map(|(id, _)| id)).collect();
+        let failed = |id| Completion { id, outcome: Err(Failure::of_path(why)) };
+        self.endpoint(at).completions.extend(ids.into_iter().map(failed));
+        self.unacknowledged_writes += if index == CONTROL_QUEUE { 0 } else { delivered };
+    }
+}
+
+pub struct SimulatedNic {
+    pub world: Arc<Mutex<World>>,
+    pub rail: usize,
+    pub end: usize,
+}
+
+struct Registration(Arc<Mutex<World>>, u32);
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let mut world = self.0.lock();
+        let region = world.regions.remove(&self.1).unwrap();
+        world.flush(region.nic);
+    }
+}
+
+impl Nic for SimulatedNic {
+    fn id(&self) -> u64 {
+        (2 * self.rail + self.end) as u64
+    }
+
+    fn is_up(&self) -> bool {
+        self.world.lock().cables[self.rail] != Cable::DownAt(self.end)
+    }
+
+    unsafe fn register(&self, span: &Span, access: Access) -> io::Result<Region> {
+        let mut world = self.world.lock();
+        world.last_key += 1;
+        let (key, start, memory) = (world.last_key, span.address() as u64, span.memory());
+        let needs_flush = memory.device().is_some_and(|gpu| gpu.needs_flush);
+        let range = start..start + span.len() as u64;
+        let region = Registered { nic: self.id(), memory: memory.id(), range, access, needs_flush };
+        world.regions.insert(key, region);
+        let registration = Box::new(Registration(self.world.clone(), key));
+        Ok(Region { local_key: key, remote_key: key, _registration: registration })
+    }
+
+    fn queues(&self, kind: GidKind, shape: Shape) -> io::Result<Box<dyn Queues>> {
+        if !self.is_up() {
+            return Err(io::Error::other("the port is down"));
+        }
+        let mut world = self.world.lock();
+        let (at, count) =
+            (world.endpoints.len(), 1 + shape.data_queues + usize::from(shape.loopback));
+        let queues = (0..count).map(|_| Queue::default()).collect();
+        world.endpoints.push(Some(Endpoint {
+            nic: self.id(),
+            shape,
+            queues,
+            completions: [].into(),
+        }));
+        let address = Address {
+            gid: Gid {
+                index: 3,
+                address: Ipv6Addr::from_bits(2 + self.id() as u128),
+                kind,
+                netdev: None,
+            },
+            lid: 0,
+            mtu: 5,
+            queue_numbers: vec![at as u32],
+            first_packet: 0,
+            classes: [106, 194],
+            service_level: 0,
+        };
+        Ok(Box::new(SimulatedQueues { world: self.world.clone(), at, address }))
+    }
+}
+
+struct SimulatedQueues {
+    world: Arc<Mutex<World>>,
+    at: usize,
+    address: Address,
+}
+
+impl Queues for SimulatedQueues {
+    fn address(&self) -> &Address {
+        &self.address
+    }
+
+    fn connect(&mut self, peer: &Address) -> io::Result<()> {
+        let mut world = self.world.lock();
+        let endpoint = world.endpoint(self.at);
+        for (index, queue) in endpoint.queues.iter_mut().enumerate() {
+            let is_loopback = index > endpoint.shape.data_queues;
+            queue.peer = Some(if is_loopback { self.at } else { peer.queue_numbers[0] as usize });
+        }
+        Ok(())
+    }
+
+    unsafe fn post(&mut self, index: usize, work: &[Work]) -> io::Result<()> {
+        let mut world = self.world.lock();
+        world.requests += work.len();
+        world.signalled += work.iter().filter(|work| work.signalled).count();
+        let depth = world.endpoint(self.at).shape.send_depth;
+        let queue = world.queue(self.at, index);
+        queue.sends.extend(work);
+        assert!(queue.sends.len() + queue.unreaped <= depth, "a send queue overflowed");
+        if queue.halted {
+            world.halt(self.at, index, "flushed");
+        }
+        Ok(())
+    }
+
+    unsafe fn receive(&mut self, index: usize, id: u64, buffer: Option<Local>) -> io::Result<()> {
+        let mut world = self.world.lock();
+        let depth = world.endpoint(self.at).shape.receive_depth;
+        let queue = world.queue(self.at, index);
+        queue.receives.push_back((id, buffer));
+        assert!(queue.receives.len() <= depth, "a receive queue overflowed");
+        if queue.halted {
+            world.halt(self.at, index, "flushed");
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self, completions: &mut Vec<Completion>) -> io::Result<()> {
+        completions.extend(self.world.lock().endpoint(self.at).completions.pop_front());
+        Ok(())
+    }
+
+    fn halt(&mut self) {
+        let mut world = self.world.lock();
+        for index in 0..world.endpoint(self.at).queues.len() {
+            world.halt(self.at, index, "flushed");
+        }
+    }
+}
+
+impl Drop for SimulatedQueues {
+    fn drop(&mut self) {
+        self.world.lock().endpoints[self.at] = None;
+    }
+}

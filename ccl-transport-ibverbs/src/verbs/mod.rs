@@ -1,0 +1,100 @@
+//! NICs as libibverbs offers them. Each object keeps alive those that it was made from.
+
+mod abi;
+mod device;
+mod errors;
+#[cfg(all(test, feature = "rdma-sys"))]
+mod layouts;
+mod library;
+mod queues;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ccl_core::transport::Span;
+use parking_lot::Mutex;
+
+use self::device::Device;
+use self::queues::QueuePairs;
+use crate::Settings;
+use crate::discovery::{Gid, GidKind, Port, Sysfs};
+use crate::nic::{Access, Nic, Queues, Region, Shape};
+
+/// An open port.
+pub struct VerbsNic {
+    id: u64,
+    device: Arc<Device>,
+    port: Port,
+    /// The GIDs that may be used, as last read.
+    gids: Mutex<Vec<Gid>>,
+    partition_index: u16,
+    settings: Settings,
+    sysfs: Sysfs,
+}
+
+impl VerbsNic {
+    pub fn open(port: &Port, settings: &Settings, sysfs: &Sysfs) -> io::Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let partition_index = match settings.partition_key.filter(|&key| key != 0) {
+            None => 0,
+            Some(key) => sysfs.partition_index(port, key).ok_or_else(|| {
+                io::Error::other(format!("{port} is not in the partition IB_PKEY={key:#x}"))
+            })?,
+        };
+        Ok(Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            device: Arc::new(Device::open(&port.device, port.number)?),
+            port: port.clone(),
+            gids: Mutex::new(settings.gids(port)),
+            partition_index,
+            settings: settings.clone(),
+            sysfs: sysfs.clone(),
+        })
+    }
+
+    /// A GID may move to another index when its interface goes down and up.
+    fn current_gid(&self, kind: GidKind) -> io::Result<Gid> {
+        let mut gids = self.gids.lock();
+        let find = |gids: &[Gid]| gids.iter().find(|gid| gid.kind == kind).cloned();
+        if find(&gids).is_none_or(|gid| self.device.gid(gid.index) != Some(gid.address)) {
+            let port = self.sysfs.port(&self.port.device, self.port.number);
+            *gids = port.map(|port| self.settings.gids(&port)).unwrap_or_default();
+        }
+        find(&gids).ok_or_else(|| io::Error::other(format!("{} has lost its GID", self.port)))
+    }
+}
+
+impl Nic for VerbsNic {
+    fn id(&self) -> u64 {
+        self.id
+    }
+
+    fn is_up(&self) -> bool {
+        self.device.is_up()
+    }
+
+    unsafe fn register(&self, span: &Span, access: Access) -> io::Result<Region> {
+        let target = abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_WRITE;
+        let mut flags = match access {
+            Access::Source => 0,
+            Access::Private => abi::ACCESS_LOCAL_WRITE,
+            Access::Target => target,
+            Access::FlushedTarget => target | abi::ACCESS_REMOTE_READ,
+        };
+        // Safe for us, since we read nothing before its completion. A device that lacks it ignores it.
+        if self.settings.relaxed_ordering {
+            flags |= abi::ACCESS_RELAXED_ORDERING;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.device.register(span, flags) }
+    }
+
+    fn queues(&self, gid: GidKind, shape: Shape) -> io::Result<Box<dyn Queues>> {
+        let status = self.device.status()?;
+        if status.state != abi::PORT_ACTIVE {
+            return Err(io::Error::other(format!("{} is down", self.port)));
+        }
+        Ok(Box::new(QueuePairs::new(self, &status, self.current_gid(gid)?, shape)?))
+    }
+}
