@@ -70,7 +70,7 @@ pub fn test_output(variables: &[(&str, &str)], body: impl FnOnce()) -> Option<Ou
     let thread = thread::current();
     let name = thread.name().expect("the test harness names its threads");
     let mut child = Command::new(env::current_exe().expect("the path of this test"));
-    child.args([name, "--exact", "--nocapture", "--include-ignored"]);
+    child.args([name, "--exact", "--nocapture", "--include-ignored", "--test-threads=1"]);
     child.env(INSIDE_TEST, "1").envs(variables.iter().copied());
     let output = enable(&mut child).output().expect("this test can start itself");
     let ran = String::from_utf8_lossy(&output.stdout).contains("running 1 test");
