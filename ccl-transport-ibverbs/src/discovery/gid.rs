@@ -1,10 +1,11 @@
 //! GID tables: the addresses of a port.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
 use std::str::FromStr;
-use std::{fmt, ptr};
 
+use if_addrs::IfAddr;
 use serde::{Deserialize, Serialize};
 
 use super::{LinkLayer, read};
@@ -39,7 +40,12 @@ impl Gid {
 
     /// The subnet of the interface that has this address.
     pub fn subnet(&self) -> Option<Subnet> {
-        interface_subnets().into_iter().find(|subnet| subnet.address == self.ip())
+        let interfaces = if_addrs::get_if_addrs().ok()?;
+        let prefix = match interfaces.into_iter().find(|i| i.ip() == self.ip())?.addr {
+            IfAddr::V4(address) => address.prefixlen,
+            IfAddr::V6(address) => address.prefixlen,
+        };
+        Some(Subnet { address: self.ip(), prefix: prefix.into() })
     }
 }
 
@@ -107,47 +113,5 @@ impl FromStr for Subnet {
         (prefix <= if address.is_ipv4() { 32 } else { 128 })
             .then_some(Self { address, prefix })
             .ok_or(())
-    }
-}
-
-fn interface_subnets() -> Vec<Subnet> {
-    let (mut list, mut subnets) = (ptr::null_mut(), Vec::new());
-    // SAFETY: the list is read only between the call that makes it and the one that frees it.
-    unsafe {
-        if libc::getifaddrs(&mut list) != 0 {
-            return subnets;
-        }
-        let mut next = list;
-        while let Some(entry) = next.as_ref() {
-            if let (Some(address), Some(mask)) = (ip_of(entry.ifa_addr), ip_of(entry.ifa_netmask)) {
-                let prefix = match mask {
-                    IpAddr::V4(mask) => mask.to_bits().count_ones(),
-                    IpAddr::V6(mask) => mask.to_bits().count_ones(),
-                };
-                subnets.push(Subnet { address, prefix });
-            }
-            next = entry.ifa_next;
-        }
-        libc::freeifaddrs(list);
-    }
-    subnets
-}
-
-/// # Safety
-///
-/// `address` is null, or a whole address of the family that it states.
-unsafe fn ip_of(address: *const libc::sockaddr) -> Option<IpAddr> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match i32::from(address.as_ref()?.sa_family) {
-            libc::AF_INET => {
-                let address = address.cast::<libc::sockaddr_in>().read_unaligned();
-                Some(Ipv4Addr::from(address.sin_addr.s_addr.to_ne_bytes()).into())
-            }
-            libc::AF_INET6 => {
-                Some(address.cast::<libc::sockaddr_in6>().read_unaligned().sin6_addr.s6_addr.into())
-            }
-            _ => None,
-        }
     }
 }

@@ -194,10 +194,8 @@ impl Connection {
 
     /// Listens to the peer, and opens and closes paths.
     fn upkeep(&mut self, now: Instant) -> io::Result<()> {
-        if self.next_upkeep.is_none_or(|due| now >= due) {
-            self.next_upkeep = Some(now + UPKEEP_PERIOD);
-            self.rails.iter_mut().for_each(Rail::watch_port);
-        }
+        self.next_upkeep = Some(now + UPKEEP_PERIOD);
+        self.rails.iter_mut().for_each(Rail::watch_port);
         let outcome = self.read_channel(now).and_then(|()| self.tend_rails(now));
         self.choose_routes(now);
         outcome

@@ -52,7 +52,7 @@ pub fn failure(status: u32, vendor_error: u32) -> Failure {
         1 => (false, "a message was too long for its buffer or the port"),
         2 => (false, "the NIC rejected a work request as malformed"),
         4 => (false, "the NIC may not touch the local buffer (on a GPU, check PCIe ACS and IOMMU)"),
-        5 => (true, "the queue pair was stopped"),
+        5 => (true, "the NIC stopped the queue pair, as it does when its link goes down"),
         7 => (true, "the peer's NIC gave an answer that makes no sense"),
         8 => (false, "the peer wrote outside the memory that it was offered"),
         9 => (false, "the peer's NIC called a request invalid (do the MTUs agree?)"),
