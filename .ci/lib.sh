@@ -42,3 +42,12 @@ need_conda() {
     micromamba create --quiet --yes --prefix "$home" --channel conda-forge "$@"
     echo "$*" >"$home/.installed"
 }
+
+# test_program NAME [CARGO_OPTION...]: builds an integration test, and prints the path of its program.
+test_program() {
+    cargo test --quiet --no-run --message-format json-render-diagnostics --test "$@" |
+        python3 -c 'import json, sys
+for line in map(json.loads, sys.stdin):
+    if line.get("executable") and line["target"]["kind"] == ["test"]:
+        print(line["executable"])'
+}

@@ -25,6 +25,7 @@ pub mod raw;
 mod rendezvous;
 mod settings;
 mod shared;
+mod stats;
 
 pub use ccl_core::algorithm::Algorithm;
 pub use ccl_core::call::{Collective, MAX_RANKS};

@@ -15,8 +15,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use ccl_core::algorithm::Planner;
-use ccl_core::call::{Call, Signature};
-use ccl_core::executor::{Backoff, Poll, Run};
+use ccl_core::call::{Call, Collective, Signature};
+use ccl_core::element::DataType;
+use ccl_core::executor::{Backoff, Buffer};
 use parking_lot::Mutex;
 
 pub(crate) use self::progress::Progress;
@@ -25,6 +26,7 @@ pub(crate) use self::work::{Direction, Transfer, Work};
 use crate::Result;
 use crate::control::Health;
 use crate::links::{HostOpener, LinkTable, Peers, Traffic, Transports};
+use crate::stats::Meter;
 
 /// The numbers of some calls that were submitted together.
 pub(crate) type Tickets = Range<u64>;
@@ -81,26 +83,40 @@ impl Engine {
         queue.check()?;
         let signature =
             self.health.recorder.record(|sequence| Signature::new(sequence, &work.call));
-        queue.prepare(&work, signature).map_err(|error| queue.stop(error))?;
-        let mut run = Run::new(signature, work.input, work.output);
-
-        if runs_now && queue.is_empty() {
-            let _log = self.has_rdma.then(|| self.health.log.enter());
-            let mut backoff = Backoff::new(self.is_crowded);
-            loop {
-                // SAFETY: the run was prepared last, nothing is queued, and the caller vouches for
-                // the buffers.
-                match unsafe { queue.poll_prepared(&mut run) }? {
-                    Poll::Done => return Ok(0..0),
-                    Poll::Advanced => backoff.reset(),
-                    Poll::Blocked { .. } if backoff.spin() || backoff.give_way() => {}
-                    Poll::Blocked { .. } => break,
-                }
-            }
-        }
+        let _log = self.has_rdma.then(|| self.health.log.enter());
+        let backoff = runs_now.then(|| Backoff::new(self.is_crowded));
         // SAFETY: passed on to the caller.
-        let ticket = unsafe { queue.push_prepared(run) };
-        Ok(ticket..ticket + 1)
+        unsafe { queue.submit(work, signature, backoff) }
+    }
+
+    /// A barrier that takes no number, for before the first collective.
+    #[expect(dead_code, reason = "for shrinking")]
+    pub fn confirm(&self) -> Result<()> {
+        let call = Call::new(Collective::Barrier, 0, DataType::U8);
+        let nothing = || Buffer { address: 0, shared: None };
+        let work =
+            Work { call, input: nothing(), output: nothing(), in_place: false, uneven: None };
+        let signature = Signature::new(self.health.recorder.count() as u32, &call);
+        let mut queue = self.queue.lock();
+        queue.check()?;
+        // SAFETY: it has no buffers.
+        let tickets = unsafe { queue.submit(work, signature, None) }?;
+        drop(queue);
+        self.wait(&tickets, None).map(drop)
+    }
+
+    /// The number of the last collective before the first on host buffers that has not completed.
+    #[expect(dead_code, reason = "for shrinking")]
+    pub fn completed(&self) -> u64 {
+        let (queue, count) = (self.queue.lock(), self.health.recorder.count());
+        let behind = |call: Signature| u64::from((count as u32).wrapping_sub(call.sequence())) + 1;
+        count.saturating_sub(queue.first_unfinished().map_or(0, behind))
+    }
+
+    /// The counters so far.
+    #[expect(dead_code, reason = "the public statistics read it")]
+    pub fn meter(&self) -> Meter {
+        self.queue.lock().meter()
     }
 
     /// Submits sends and receives, which then progress together.

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ccl_core::call::Signature;
-use ccl_core::executor::{Poll, Port, Program, Run, Workspace};
+use ccl_core::executor::{Backoff, Poll, Port, Program, Run, Workspace};
 
 use super::programs::Programs;
 use super::{Tickets, Transfer, Work};
 use crate::control::{Health, Vigil};
 use crate::links::{HostOpener, LinkTable};
+use crate::stats::{Meter, Timer};
 use crate::{Error, Result};
 
 /// How often a call that is stuck looks at its link and reports to the control plane.
@@ -24,10 +25,33 @@ struct Job {
     run: Run,
     /// For a transfer, the index of its stream. Collectives form a single one.
     stream: Option<usize>,
-    /// While it is stuck: since when, and when it reports next.
-    stuck: Option<(Vigil, Duration)>,
+    stuck: Option<Stuck>,
+    timer: Option<Timer>,
     /// The buffers of a call that nobody waits for.
     _buffers: Option<Box<dyn Any + Send>>,
+}
+
+/// A call in which nothing moves.
+struct Stuck {
+    vigil: Vigil,
+    last_seen: Duration,
+    next_report: Duration,
+}
+
+impl Stuck {
+    fn new(call: Signature, peer: usize, now: Duration) -> Self {
+        Self { vigil: Vigil::new(call, peer, now), last_seen: now, next_report: now + REPORT_EVERY }
+    }
+
+    fn still(&mut self, now: Duration, port: &mut Port, health: &Health) -> Result<()> {
+        port.usage.waited += now - std::mem::replace(&mut self.last_seen, now);
+        if now < self.next_report {
+            return Ok(());
+        }
+        self.next_report = now + REPORT_EVERY;
+        port.check();
+        health.waiting(&mut self.vigil)
+    }
 }
 
 /// The transfers in one direction of one link, which run in order.
@@ -46,7 +70,9 @@ pub(super) struct Queue {
     streams: Vec<Stream>,
     next_ticket: u64,
     /// Once closed, the tickets that will never complete.
-    failed: Option<Vec<u64>>,
+    failed: Vec<u64>,
+    first_failed: Option<Signature>,
+    meter: Meter,
 }
 
 impl Queue {
@@ -58,7 +84,9 @@ impl Queue {
             jobs: VecDeque::new(),
             streams: Vec::new(),
             next_ticket: 0,
-            failed: None,
+            failed: Vec::new(),
+            first_failed: None,
+            meter: Meter::default(),
         }
     }
 
@@ -74,7 +102,7 @@ impl Queue {
     pub fn has_completed(&self, tickets: &Tickets) -> bool {
         let first = self.jobs.partition_point(|job| job.ticket < tickets.start);
         self.jobs.get(first).is_none_or(|job| job.ticket >= tickets.end)
-            && !self.failed.iter().flatten().any(|ticket| tickets.contains(ticket))
+            && !self.failed.iter().any(|ticket| tickets.contains(ticket))
     }
 
     #[inline]
@@ -91,43 +119,76 @@ impl Queue {
     }
 
     pub fn close(&mut self) {
+        (self.meter, self.first_failed) = (self.meter(), self.first_unfinished());
         self.programs.close();
         let withdraw = |job: Job| {
             job.run.withdraw();
             job.ticket
         };
-        self.failed.get_or_insert_default().extend(self.jobs.drain(..).map(withdraw));
+        self.failed.extend(self.jobs.drain(..).map(withdraw));
     }
 
-    #[inline]
-    pub fn prepare(&mut self, work: &Work<'_>, signature: Signature) -> Result<()> {
-        self.programs.prepare(work, signature)
+    /// The oldest call that is in flight or has failed.
+    pub fn first_unfinished(&self) -> Option<Signature> {
+        self.jobs.front().map(|job| job.run.signature).or(self.first_failed)
     }
 
-    /// Polls a run that is not queued.
+    pub fn meter(&self) -> Meter {
+        let mut meter = self.meter.clone();
+        self.programs.ports.iter().for_each(|port| meter.add_usage(port.peer, port.usage));
+        meter
+    }
+
+    /// Queues a collective, unless it is first in line and completes before `backoff` would sleep.
     ///
     /// # Safety
     ///
-    /// It is for the work that was prepared last, nothing is queued, and its buffers stay valid until
-    /// it is done or has failed.
+    /// The buffers fit the call, and stay valid until this returns and while it is queued.
     #[inline]
-    pub unsafe fn poll_prepared(&mut self, run: &mut Run) -> Result<Poll> {
+    pub unsafe fn submit(
+        &mut self,
+        work: Work<'_>,
+        signature: Signature,
+        backoff: Option<Backoff>,
+    ) -> Result<Tickets> {
+        let timer = self.meter.start(&work.call);
+        let prepared = self.programs.prepare(&work, signature);
+        let mut run = Run::new(signature, work.input, work.output);
+        let outcome = prepared.and_then(|()| match backoff {
+            Some(backoff) if self.jobs.is_empty() => {
+                // SAFETY: the run was prepared last, and the caller vouches for the buffers.
+                guarded(|| unsafe { self.run_alone(&mut run, backoff) })
+            }
+            _ => Ok(false),
+        });
+        if let Ok(true) = outcome {
+            self.meter.stop(timer);
+            return Ok(0..0);
+        }
+        let ticket = self.push(run, None, timer);
+        outcome.map(|_| ticket..ticket + 1).map_err(|error| self.stop(error))
+    }
+
+    /// Returns whether the run is done.
+    ///
+    /// # Safety
+    ///
+    /// It is for the work that was prepared last, nothing is queued, and its buffers are valid.
+    #[inline]
+    unsafe fn run_alone(&mut self, run: &mut Run, mut backoff: Backoff) -> Result<bool> {
         let Programs { current, ports, .. } = &mut self.programs;
-        // SAFETY: passed on to the caller.
-        guarded(|| unsafe { poll(run, current, ports, &mut self.workspace, &self.health) }).map_err(
-            |error| {
-                let error = self.stop(error);
-                run.withdraw();
-                error
-            },
-        )
-    }
-
-    /// # Safety
-    ///
-    /// The run is for the work that was prepared last, and its buffers stay valid while it is queued.
-    pub unsafe fn push_prepared(&mut self, run: Run) -> u64 {
-        self.push(run, None)
+        loop {
+            // SAFETY: passed on to the caller.
+            match unsafe { poll(run, current, ports, &mut self.workspace, &self.health) }? {
+                Poll::Done => return Ok(true),
+                Poll::Advanced => backoff.reset(),
+                Poll::Blocked { .. } if backoff.spin() => {}
+                Poll::Blocked { port } => match backoff.give_way() {
+                    Some(waited) => ports[port].usage.waited += waited,
+                    None => return Ok(false),
+                },
+            }
+        }
     }
 
     /// # Safety
@@ -140,16 +201,23 @@ impl Queue {
         let stream = &mut self.streams[index];
         let signature = Signature::new(stream.submitted, &transfer.call());
         stream.submitted = stream.submitted.wrapping_add(1);
-        self.push(
-            Run::new(signature, transfer.buffer.clone(), transfer.buffer.clone()),
-            Some(index),
-        );
+        let timer = self.meter.start(&transfer.call());
+        let run = Run::new(signature, transfer.buffer.clone(), transfer.buffer.clone());
+        self.push(run, Some(index), timer);
         Ok(())
     }
 
-    fn push(&mut self, run: Run, stream: Option<usize>) -> u64 {
+    fn push(&mut self, run: Run, stream: Option<usize>, timer: Option<Timer>) -> u64 {
         let (ticket, program) = (self.next_ticket, self.programs.current.clone());
-        self.jobs.push_back(Job { ticket, program, run, stream, stuck: None, _buffers: None });
+        self.jobs.push_back(Job {
+            ticket,
+            program,
+            run,
+            stream,
+            stuck: None,
+            timer,
+            _buffers: None,
+        });
         self.next_ticket += 1;
         ticket
     }
@@ -193,6 +261,7 @@ impl Queue {
                         self.streams[stream].completed =
                             job.run.signature.sequence().wrapping_add(1);
                     }
+                    self.meter.stop(job.timer.take());
                     index -= 1;
                     self.jobs.remove(index);
                     advanced = true;
@@ -200,14 +269,8 @@ impl Queue {
                 Poll::Advanced => (job.stuck, advanced) = (None, true),
                 Poll::Blocked { port } if is_slow => {
                     let (now, port) = (self.health.now(), &mut ports[port]);
-                    let begin =
-                        || (Vigil::new(job.run.signature, port.peer, now), now + REPORT_EVERY);
-                    let (vigil, next_report) = job.stuck.get_or_insert_with(begin);
-                    if now >= *next_report {
-                        *next_report = now + REPORT_EVERY;
-                        port.check();
-                        self.health.waiting(vigil)?;
-                    }
+                    let begin = || Stuck::new(job.run.signature, port.peer, now);
+                    job.stuck.get_or_insert_with(begin).still(now, port, &self.health)?;
                 }
                 Poll::Blocked { .. } => {}
             }

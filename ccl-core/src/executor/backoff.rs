@@ -16,7 +16,8 @@ const LONGEST_NAP: Duration = Duration::from_millis(2);
 pub struct Backoff {
     spins: u32,
     spins_left: u32,
-    since: Option<Instant>,
+    /// When the spinning ended, and when the last yield did.
+    times: Option<(Instant, Instant)>,
 }
 
 impl Backoff {
@@ -24,13 +25,13 @@ impl Backoff {
     #[inline]
     pub fn new(crowded: bool) -> Self {
         let spins = if crowded { 0 } else { SPINS };
-        Self { spins, spins_left: spins, since: None }
+        Self { spins, spins_left: spins, times: None }
     }
 
     /// Starts over, after progress.
     #[inline]
     pub fn reset(&mut self) {
-        (self.spins_left, self.since) = (self.spins, None);
+        (self.spins_left, self.times) = (self.spins, None);
     }
 
     /// Spins once, or returns false if it is time to [`give_way`](Self::give_way).
@@ -46,27 +47,29 @@ impl Backoff {
 
     /// Whether the wait has outlasted the spinning.
     pub fn is_past_spinning(&self) -> bool {
-        self.since.is_some()
+        self.times.is_some()
     }
 
-    /// Lets other threads run, or returns false if it is time to sleep.
-    pub fn give_way(&mut self) -> bool {
-        let brief = self.waited() < YIELD_FOR;
-        if brief {
-            std::thread::yield_now();
+    /// Lets other threads run and says for how long, or returns `None` if it is time to sleep.
+    pub fn give_way(&mut self) -> Option<Duration> {
+        let (since, last) = self.times();
+        if last - since >= YIELD_FOR {
+            return None;
         }
-        brief
+        std::thread::yield_now();
+        let now = Instant::now();
+        self.times = Some((since, now));
+        Some(now - last)
     }
 
     /// Spins, yields or sleeps, as the length of the wait calls for.
     pub fn pause(&mut self) {
-        if !self.spin() && !self.give_way() {
-            std::thread::sleep((self.waited() / NAP_DIVISOR).min(LONGEST_NAP));
+        if !self.spin() && self.give_way().is_none() {
+            std::thread::sleep((self.times().0.elapsed() / NAP_DIVISOR).min(LONGEST_NAP));
         }
     }
 
-    fn waited(&mut self) -> Duration {
-        let now = Instant::now();
-        now - *self.since.get_or_insert(now)
+    fn times(&mut self) -> (Instant, Instant) {
+        *self.times.get_or_insert_with(|| [Instant::now(); 2].into())
     }
 }

@@ -9,7 +9,7 @@ use std::io;
 use smallvec::SmallVec;
 
 pub use self::backoff::Backoff;
-pub use self::port::Port;
+pub use self::port::{Port, Usage};
 use self::step::Context;
 use crate::call::{Call, Signature};
 use crate::plan::{Cursor, Plan};

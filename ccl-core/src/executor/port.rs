@@ -1,14 +1,25 @@
 //! The executor's position in a link.
 
 use std::io;
+use std::time::Duration;
 
 use super::Fault;
 use crate::call::Signature;
 use crate::transport::{Awaited, Label, Link, Payload, Span};
 
+/// What a link has been used for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+    /// Kept by whoever does the waiting.
+    pub waited: Duration,
+}
+
 /// A link, and how far this rank has got in each direction.
 pub struct Port {
     pub peer: usize,
+    pub usage: Usage,
     link: Link,
     sent: u64,
     received: u64,
@@ -22,7 +33,16 @@ pub struct Port {
 
 impl Port {
     pub fn new(peer: usize, link: Link) -> Self {
-        Self { peer, link, sent: 0, received: 0, room_until: 0, lent_until: 0, closed: None }
+        Self {
+            peer,
+            usage: Usage::default(),
+            link,
+            sent: 0,
+            received: 0,
+            room_until: 0,
+            lent_until: 0,
+            closed: None,
+        }
     }
 
     /// Looks whether the peer has closed the link. The next poll reports it, if it matters.
@@ -119,6 +139,7 @@ impl Port {
         if label.len != len {
             return Err(self.fault(nonsense("a message has the wrong length")));
         }
+        self.usage.bytes_received += len as u64;
         match label.payload {
             Payload::Slot => Ok(Some(self.link.incoming.slot(self.received, len))),
             Payload::Lent { key, offset } => self

@@ -111,6 +111,7 @@ impl Context<'_> {
                     (self.address(target.place, action), matches!(target.place, Place::Output(_)))
                 }
                 Some(index) => {
+                    ports[index].usage.bytes_sent += bytes as u64;
                     let mut label = Label::new(signature, bytes, Payload::Slot);
                     let mut data = ports[index].slot(bytes);
                     if bytes >= DIRECT_BYTES {

@@ -1,0 +1,145 @@
+//! The counters that calls on host buffers keep as they run.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use ccl_core::call::{Call, Collective};
+use ccl_core::executor::Usage;
+
+/// Buckets per doubling, so that none is wider than an eighth of its value.
+const STEPS: u64 = 8;
+/// Reading the clock twice costs a tenth of a call this quick, so such calls are sampled.
+const QUICK: Duration = Duration::from_micros(2);
+/// A call this large is always timed, and so are a communicator's first of each kind.
+const ALWAYS_TIMED_BYTES: usize = 16 << 10;
+const ALWAYS_TIMED_CALLS: u64 = 100;
+/// One quick call in this many is timed. It is prime, so that no loop of calls hides one of its own.
+const SAMPLE: u32 = 31;
+
+/// The calls of one kind.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Latencies {
+    /// How many were submitted.
+    pub calls: u64,
+    /// Their time from submission to completion, estimated like the buckets.
+    pub total: Duration,
+    counts: Vec<u64>,
+    /// Quick calls to pass over before the next sample, and how many that one stands for.
+    skip: u32,
+    weight: u32,
+}
+
+impl Latencies {
+    /// Each bucket's upper bound, and an estimate of how many completed calls fell into it.
+    pub fn buckets(&self) -> impl Iterator<Item = (Duration, u64)> {
+        let counts = self.counts.iter().enumerate().filter(|(_, count)| **count != 0);
+        counts.map(|(bucket, &count)| (Duration::from_nanos(lower_bound(bucket as u64 + 1)), count))
+    }
+}
+
+fn bucket(nanos: u64) -> usize {
+    let doublings = (nanos | STEPS).ilog2() - STEPS.ilog2();
+    (u64::from(doublings) * STEPS + (nanos >> doublings)) as usize
+}
+
+fn lower_bound(bucket: u64) -> u64 {
+    let doublings = (bucket / STEPS).saturating_sub(1);
+    (bucket - doublings * STEPS) << doublings
+}
+
+/// A call that is being timed.
+pub(crate) struct Timer {
+    started: Instant,
+    collective: Collective,
+    /// `None` for a call that is no part of the sample, and so stands for itself.
+    weight: Option<u32>,
+}
+
+/// One engine's counters.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Meter {
+    latencies: [Latencies; Collective::ALL.len()],
+    /// By peer. A wait counts once it has outlasted a few microseconds of spinning.
+    pub peers: BTreeMap<usize, Usage>,
+}
+
+impl Meter {
+    pub fn latencies(&self, collective: Collective) -> &Latencies {
+        &self.latencies[collective as usize]
+    }
+
+    #[inline]
+    pub fn start(&mut self, call: &Call) -> Option<Timer> {
+        let latencies = &mut self.latencies[call.collective as usize];
+        latencies.calls += 1;
+        let is_small = call.count * call.data_type.size() < ALWAYS_TIMED_BYTES;
+        let is_sampled = is_small && latencies.calls > ALWAYS_TIMED_CALLS;
+        if is_sampled && latencies.skip != 0 {
+            latencies.skip -= 1;
+            return None;
+        }
+        let weight = is_sampled.then(|| std::mem::take(&mut latencies.weight).max(1));
+        Some(Timer { started: Instant::now(), collective: call.collective, weight })
+    }
+
+    #[inline]
+    pub fn stop(&mut self, timer: Option<Timer>) {
+        if let Some(timer) = timer {
+            self.add(&timer, timer.started.elapsed());
+        }
+    }
+
+    fn add(&mut self, timer: &Timer, elapsed: Duration) {
+        let (latencies, weight) =
+            (&mut self.latencies[timer.collective as usize], timer.weight.unwrap_or(1));
+        let bucket = bucket(elapsed.as_nanos() as u64);
+        if latencies.counts.len() <= bucket {
+            latencies.counts.resize(bucket + 1, 0);
+        }
+        latencies.counts[bucket] += u64::from(weight);
+        latencies.total += elapsed * weight;
+        if timer.weight.is_some() && elapsed < QUICK {
+            (latencies.skip, latencies.weight) = (SAMPLE - 1, SAMPLE);
+        }
+    }
+
+    pub fn add_usage(&mut self, peer: usize, usage: Usage) {
+        let total = self.peers.entry(peer).or_default();
+        total.bytes_sent += usage.bytes_sent;
+        total.bytes_received += usage.bytes_received;
+        total.waited += usage.waited;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DataType;
+
+    #[test]
+    fn a_bucket_holds_its_value() {
+        for nanos in (0..5000).chain([1 << 40, (1 << 50) - 1]) {
+            let [low, high] = [0, 1].map(|next| lower_bound(bucket(nanos) as u64 + next));
+            assert!(low <= nanos && nanos < high && high - low <= (low / STEPS).max(1), "{nanos}");
+        }
+    }
+
+    #[test]
+    fn sampling_keeps_the_share_of_slow_calls() {
+        let (mut meter, call) =
+            (Meter::default(), Call::new(Collective::AllReduce, 1, DataType::F32));
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..1_000_000 {
+            let micros = if random.u8(..10) == 0 { 100 } else { 1 };
+            if let Some(timer) = meter.start(&call) {
+                meter.add(&timer, Duration::from_micros(micros));
+            }
+        }
+        let counts: Vec<_> =
+            meter.latencies(call.collective).buckets().map(|(_, count)| count).collect();
+        assert!(
+            counts[0].abs_diff(900_000) < 10_000 && counts[1].abs_diff(100_000) < 10_000,
+            "{counts:?}"
+        );
+    }
+}
