@@ -1,0 +1,5 @@
+//! nccl-tests' `all_reduce_perf`, on ccl.
+
+fn main() -> std::process::ExitCode {
+    ccl_cli::perf::main(env!("CARGO_BIN_NAME"), ccl::Collective::AllReduce)
+}

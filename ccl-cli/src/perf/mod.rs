@@ -1,0 +1,33 @@
+//! `all_reduce_perf` and its siblings, which take nccl-tests' flags and print its table.
+
+mod case;
+mod check;
+mod device;
+mod flags;
+mod job;
+mod json;
+mod measure;
+mod pattern;
+mod report;
+mod split;
+mod sweep;
+mod table;
+
+use std::process::ExitCode;
+
+use ccl::Collective;
+
+use self::flags::Flags;
+
+/// Runs the benchmark of `collective`, as the program called `program`.
+pub fn main(program: &'static str, collective: Collective) -> ExitCode {
+    let outcome = Flags::from_command_line(program, collective)
+        .and_then(|flags| job::run(&flags, |world| sweep::run(&flags, world)));
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            crate::complain(program, format_args!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
