@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::queue::{Signal, Work};
 use super::stream::Recorded;
 use super::{Handle, State, call_back, healthy, lookup};
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::memory::{self, HostFlags, Kind, Owner};
 
 /// A node's handle is its graph's, followed by its index in this many bits.
@@ -196,7 +196,7 @@ impl State {
         let UserObject { resource, held } = lookup(&mut self.user_objects, object, "user object")?;
         let count = u32::try_from(held.as_ref().map_or(0, |held| i64::from(held.1)) + change);
         let (Some(resource), Ok(count)) = (resource.upgrade(), count) else {
-            crate::error::bail!(
+            bail!(
                 InvalidValue,
                 "the program does not hold that many references to the user object"
             );

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
-use std::time::Duration;
 
 use super::capture::Membership;
 use super::graph::Action;
@@ -265,6 +264,6 @@ impl Call {
             bail!(InvalidHandle, "an event has not been recorded");
         };
         let (start, end) = start.time().zip(end.time()).ok_or(Code::NotReady)?;
-        Ok(Duration::as_secs_f64(&(end - start)) - Duration::as_secs_f64(&(start - end)))
+        Ok((end - start).as_secs_f64() - (start - end).as_secs_f64())
     }
 }

@@ -3,7 +3,7 @@
 use super::block::Common;
 use super::{Arrival, Lanes, Position, Register, Row, SPECIAL_REGISTERS, Step, Tally, each};
 use crate::config::config;
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::ptx::Program;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -135,7 +135,17 @@ impl Warp {
             match step {
                 Step::Next => go(at + 1, active, State::Ready),
                 Step::Yield => go(at + 1, active, State::Yielded),
-                Step::Gather => go(at, active, State::Gathering),
+                Step::Gather => {
+                    let is_awaited = self
+                        .groups
+                        .iter()
+                        .any(|group| group.at == at && group.state == State::Gathering);
+                    self.groups.push(Group {
+                        at,
+                        mask: active,
+                        state: if is_awaited { State::Ready } else { State::Gathering },
+                    });
+                }
                 Step::Jump(label) if jumps == 0 => {
                     go(program.labels[label as usize], active, State::Yielded);
                     lanes.block.activity.progressed |= lanes.block.activity.spins == spins_before;
@@ -180,7 +190,7 @@ impl Warp {
                     if let Some(other) = elsewhere.filter(|_| arrival.aligned) {
                         let [one, other] =
                             [at, other.at - 1].map(|at| program.code[at as usize].line);
-                        crate::error::bail!(
+                        bail!(
                             LaunchFailed,
                             "warp {warp} is split between the barriers at PTX lines {one} and {other}"
                         );

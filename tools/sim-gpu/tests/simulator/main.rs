@@ -8,4 +8,10 @@
 mod deadlocks;
 mod driver;
 mod faults;
+mod floats;
+mod graphs;
+mod integers;
+mod memory;
+mod single;
 mod support;
+mod threads;

@@ -22,15 +22,13 @@ pub fn decode(d: &mut Decoder, name: &str) -> Result {
             let mode = d.require(&["all", "any", "uni", "ballot"])?;
             let is_ballot = mode == "ballot";
             d.require(&[if is_ballot { "b32" } else { "pred" }])?;
-            let (if_none, if_some, if_all) = (mode == "uni", mode == "any", true);
+            let (if_none, if_some) = (mode == "uni", mode == "any");
             let (to, vote) = (d.destination()?, d.predicate()?);
             together(d, move |lanes| {
                 match lanes.predicate(vote) & lanes.mask {
                     votes if is_ballot => lanes.map(to, [], |[]| votes.into()),
                     0 => lanes.set_predicate(to, u32::MAX * u32::from(if_none)),
-                    all if all == lanes.mask => {
-                        lanes.set_predicate(to, u32::MAX * u32::from(if_all))
-                    }
+                    all if all == lanes.mask => lanes.set_predicate(to, u32::MAX),
                     _ => lanes.set_predicate(to, u32::MAX * u32::from(if_some)),
                 };
             })
