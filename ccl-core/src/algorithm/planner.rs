@@ -10,7 +10,7 @@ use super::profile::Profile;
 use super::script::{Script, input, output};
 use super::tuning::{EAGER_BYTES, EXACTNESS_MARGIN, MAX_PEERS, Reach, channel};
 use super::{Algorithm, Topology, Tuning};
-use crate::call::{Call, Collective};
+use crate::call::{Call, Collective, MAX_RANKS};
 use crate::element::{DataType, Op};
 use crate::plan::{Plan, Route};
 use crate::transport::Geometry;
@@ -113,7 +113,7 @@ impl Planner {
         let (mut sending, mut receiving) = (Script::new(), Script::new());
         for distance in 1..ranks {
             let (to, from) = ((rank + distance) % ranks, (rank + ranks - distance) % ranks);
-            sending.send_even_nothing(to, sends[to].clone());
+            sending.send_even_nothing(to, sends[to].clone(), None);
             receiving.receive_even_nothing(from, receives[from].clone());
         }
         let kept = sends[rank].len().min(receives[rank].len());
@@ -128,7 +128,9 @@ impl Planner {
 
     /// Sends the input to `peer`, over a link of [`Self::point_to_point_geometry`].
     pub fn send(&self, peer: usize, count: usize, data_type: DataType) -> Plan {
-        self.point_to_point(peer, data_type, |script| script.send_even_nothing(peer, 0..count))
+        self.point_to_point(peer, data_type, |script| {
+            script.send_even_nothing(peer, 0..count, Some(0))
+        })
     }
 
     /// Receives the output from `peer`, over a link of [`Self::point_to_point_geometry`].
@@ -197,14 +199,15 @@ impl Planner {
 
     fn candidates(&self, call: &Call) -> Vec<Candidate> {
         // A call without data is a barrier, which lets the ranks compare their signatures.
-        let bytes = elements(call).saturating_mul(call.data_type.size());
+        let bytes =
+            elements(call).saturating_mul(call.data_type.size()).min(usize::MAX / MAX_RANKS);
         let collective = if bytes == 0 { Collective::Barrier } else { call.collective };
         let candidate = |&algorithm: &Algorithm| {
             let keeps_order = matches!(algorithm, Algorithm::OneShot | Algorithm::Direct);
             if self.topology.ranks() == 1 || self.needs_rank_order(call) && !keeps_order {
                 return None;
             }
-            let profile = Profile::of(collective, algorithm, bytes, &self.topology)?;
+            let profile = Profile::of(collective, algorithm, bytes, call.root, &self.topology)?;
             let cut = Cut::of(&profile, &self.tuning)?;
             let estimate = cost::estimate(algorithm, &profile, cut, &self.tuning);
             Some(Candidate { profile, cut, estimate })
@@ -241,7 +244,8 @@ impl Planner {
     /// Reproducible mode promises to send no more than a ring, which a one-shot only does for two.
     fn sends_too_much(&self, call: &Call, estimate: &Estimate) -> bool {
         let is_promised = self.tuning.reproducible && self.needs_rank_order(call);
-        (call.collective, estimate.algorithm) == (Collective::AllReduce, Algorithm::OneShot)
+        call.collective == Collective::AllReduce
+            && matches!(estimate.algorithm, Algorithm::OneShot | Algorithm::Doubling)
             && (is_promised && self.topology.ranks() > 2
                 || call.count > self.tuning.one_shot_limit / call.data_type.size())
     }
@@ -301,7 +305,7 @@ impl Planner {
         for script in scripts {
             lowering.add_lane(vec![script], |peer| self.route(peer, 0, halvings));
         }
-        lowering.finish(name, false)
+        lowering.finish(name, true)
     }
 }
 

@@ -53,6 +53,7 @@ impl Profile {
         collective: Collective,
         algorithm: Algorithm,
         bytes: usize,
+        root: usize,
         topology: &Topology,
     ) -> Option<Self> {
         use {Algorithm::*, Collective::*, Flow::*};
@@ -95,9 +96,9 @@ impl Profile {
             (Reduce, Ring) => on.chain(ring::reduce, bytes),
 
             (Gather, Direct) => on.star(direct::gather, bytes, star),
-            (Gather, Tree) => on.tree_of_shares(tree::gather, bytes),
+            (Gather, Tree) => on.tree_of_shares(tree::gather, bytes, root),
             (Scatter, Direct) => on.star(direct::scatter, bytes, star),
-            (Scatter, Tree) => on.tree_of_shares(tree::scatter, bytes),
+            (Scatter, Tree) => on.tree_of_shares(tree::scatter, bytes, root),
             _ => return None,
         })
     }
@@ -210,15 +211,23 @@ impl Layout {
         )
     }
 
-    fn tree_of_shares(self, write: Write, bytes: usize) -> Profile {
+    fn tree_of_shares(self, write: Write, bytes: usize, root: usize) -> Profile {
         let whole = self.ranks.saturating_mul(bytes);
         let levels = tree_levels(self.ranks).map(|(span, children)| Leg {
             spread: 1.0 / (span * (children + 1)) as f64,
-            ..leg(self.widest_reach(), 1, children, span * bytes)
+            ..leg(
+                self.widest_reach(),
+                1,
+                children,
+                (self.ranks.min(span * RADIX) - span) * bytes / children,
+            )
         });
         // Any root but the first rank is a further hop away.
-        let to_root =
-            Leg { spread: 1.0 / self.ranks as f64, ..leg(self.widest_reach(), 1, 1, whole) };
+        let hops = usize::from(root != 0);
+        let to_root = Leg {
+            spread: 1.0 / self.ranks as f64,
+            ..leg(self.widest_reach(), hops, hops, whole - bytes)
+        };
         let peers = self.any(tree_children(self.ranks));
         Profile::new(write, Flow::Packed(whole), peers, levels.chain([to_root]))
     }

@@ -115,11 +115,11 @@ impl Script {
     }
 
     /// Sends this range of the input, or a signal if it is empty.
-    pub fn send_even_nothing(&mut self, to: usize, range: Range<usize>) {
+    pub fn send_even_nothing(&mut self, to: usize, range: Range<usize>, lands: Option<usize>) {
         if range.is_empty() {
             self.grant(to);
         } else {
-            self.lend(range.len(), input(range.start), [peer(to)]);
+            self.lend(range.len(), input(range.start), [Spot { lands, ..peer(to) }]);
         }
     }
 

@@ -120,7 +120,7 @@ pub struct Tuning {
     pub senders_per_receiver: usize,
     /// Bytes of incoming slots that one lane of one algorithm may have, near and far each.
     pub receive_budget: usize,
-    /// The model picks no one-shot all_reduce of more bytes than this.
+    /// Beyond this many bytes, the model picks no all_reduce that swaps whole buffers.
     pub one_shot_limit: usize,
 }
 

@@ -1,0 +1,92 @@
+//! The rules that one rank's plan must keep by itself.
+
+use std::collections::HashSet;
+
+use super::{Case, Flaw, Kind, Participant, flaw};
+use crate::plan::{Lane, Place, Step};
+use crate::reduce::MAX_OPERANDS;
+
+pub fn check(case: &Case, rank: usize) -> Result<(), Flaw> {
+    let participant = &case.ranks[rank];
+    let Participant { plan, geometries, .. } = participant;
+    let require = |holds: bool, kind, rule| if holds { Ok(()) } else { flaw(rank, kind, rule) };
+
+    let routes: HashSet<_> = plan.routes.iter().filter(|it| it.peer < case.ranks.len()).collect();
+    require(routes.len() == plan.routes.len(), Kind::Malformed, "a route is repeated or unknown")?;
+    // The lane that receives on each link, and the one that sends.
+    let mut owners = vec![[None; 2]; plan.routes.len()];
+    let mut steps_on = vec![[0; 2]; plan.routes.len()];
+
+    for (index, lane) in plan.lanes.iter().enumerate() {
+        for phase in &lane.phases {
+            let is_a_loop = phase.slice > 0 && !phase.steps.is_empty();
+            require(is_a_loop, Kind::Malformed, "a phase is empty")?;
+            for step in &phase.steps {
+                if let Some(rule) = broken_rule(step) {
+                    return flaw(rank, Kind::Malformed, format!("{rule}: {step:?}"));
+                }
+                let sources = step.sources.iter().map(|source| (0, source.place));
+                let places = sources.chain(step.targets.iter().map(|target| (1, target.place)));
+                for (direction, place) in places {
+                    if !is_within_bounds(participant, lane, place, step.len, phase.slice) {
+                        return flaw(rank, Kind::OutOfBounds, format!("{place:?} in {step:?}"));
+                    }
+                    let Some(link) = place.link() else { continue };
+                    let owner = *owners[link][direction].get_or_insert(index);
+                    require(owner == index, Kind::Malformed, "two lanes share a link")?;
+                    let bytes = phase.slice * case.call.data_type.size();
+                    let fits = bytes <= geometries[link].slot_bytes();
+                    require(fits, Kind::Oversized, "a slice is longer than a slot")?;
+                    steps_on[link][direction] += 1;
+                }
+            }
+        }
+    }
+    let counts_match = !case.call.collective.counts_per_pair()
+        || steps_on.iter().flatten().all(|&steps| steps <= 1);
+    require(counts_match, Kind::Malformed, "a pair's count is spread over several steps")
+}
+
+fn broken_rule(step: &Step) -> Option<&'static str> {
+    let sources = || step.sources.iter().map(|source| source.place);
+    let targets = || step.targets.iter().map(|target| target.place);
+    let is_buffer = |place| matches!(place, Place::Input(_) | Place::Output(_));
+    Some(if sources().len().max(targets().len()) > MAX_OPERANDS {
+        "too many operands"
+    } else if step.len > 0 && (step.sources.is_empty() || step.targets.is_empty()) {
+        "data from or to nowhere"
+    } else if targets().any(|place| matches!(place, Place::Input(_))) {
+        "the input is written"
+    } else if sources().skip(1).any(|place| place == Place::Accumulator)
+        || targets().len() > 1 && targets().any(|place| place == Place::Accumulator)
+    {
+        "the accumulator is neither the first source nor the only target"
+    } else if repeats(sources().filter_map(Place::link)) || repeats(targets()) {
+        "a place is named twice"
+    } else if step.lends && !(step.is_copy() && sources().all(is_buffer)) {
+        "only a copy from a buffer can lend"
+    } else if step.targets.iter().any(|it| it.lands.is_some() && it.place.link().is_none()) {
+        "only a message can land"
+    } else {
+        return None;
+    })
+}
+
+fn repeats<T: PartialEq>(mut items: impl Iterator<Item = T> + Clone) -> bool {
+    while let Some(item) = items.next() {
+        if items.clone().any(|other| other == item) {
+            return true;
+        }
+    }
+    false
+}
+
+fn is_within_bounds(of: &Participant, lane: &Lane, place: Place, len: usize, slice: usize) -> bool {
+    match place {
+        Place::Input(offset) => !of.input.is_empty() && offset + len <= of.input.len(),
+        Place::Output(offset) => !of.output.is_empty() && offset + len <= of.output.len(),
+        Place::Scratch(offset) => offset + len.min(slice) <= lane.scratch,
+        Place::Accumulator => len.min(slice) <= lane.accumulator,
+        Place::Link(index) => index < of.plan.routes.len(),
+    }
+}

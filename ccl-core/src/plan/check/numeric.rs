@@ -1,0 +1,107 @@
+//! A machine whose elements are numbers, reduced as the host executor reduces them.
+
+use super::walk::{Actor, Machine, Messages, actors, walk};
+use super::{Case, Flaw};
+use crate::plan::{Action, Place};
+use crate::reduce::{Destination, Operand, Reducer};
+
+struct Numeric<'a> {
+    case: &'a Case,
+    reducer: Reducer,
+    /// Each rank's buffers.
+    buffers: Vec<Vec<u8>>,
+    /// Each actor's scratch memory and accumulator.
+    workspaces: Vec<[Vec<u8>; 2]>,
+}
+
+pub fn evaluate(case: &Case, inputs: &[Vec<u8>]) -> Result<Vec<Vec<u8>>, Flaw> {
+    let (data_type, op) = (case.call.data_type, case.call.op);
+    let (size, wide_size) = (data_type.size(), data_type.wide_size(op));
+    let buffers = case.ranks.iter().zip(inputs).map(|(it, input)| {
+        let mut bytes = vec![0; it.input.end.max(it.output.end) * size];
+        bytes[it.input.start * size..it.input.end * size].copy_from_slice(input);
+        bytes
+    });
+    let workspaces = actors(case)
+        .map(|(_, lane)| [vec![0; lane.scratch * size], vec![0; lane.accumulator * wide_size]]);
+    let mut machine = Numeric {
+        case,
+        reducer: Reducer::new(data_type, op, case.ranks.len() as u32),
+        buffers: buffers.collect(),
+        workspaces: workspaces.collect(),
+    };
+    walk(case, &mut machine)?;
+    let outputs = case.ranks.iter().zip(machine.buffers);
+    Ok(outputs
+        .map(|(it, bytes)| bytes[it.output.start * size..it.output.end * size].into())
+        .collect())
+}
+
+impl Numeric<'_> {
+    fn width(&self, place: Place) -> usize {
+        let (data_type, op) = (self.case.call.data_type, self.case.call.op);
+        if place == Place::Accumulator { data_type.wide_size(op) } else { data_type.size() }
+    }
+
+    /// `None` for a link.
+    fn bytes(&mut self, actor: Actor, place: Place, action: Action) -> Option<&mut [u8]> {
+        let (it, width) = (&self.case.ranks[actor.rank], self.width(place));
+        let buffers = &mut self.buffers[actor.rank];
+        let [scratch, accumulator] = &mut self.workspaces[actor.id];
+        let (memory, start) = match place {
+            Place::Input(offset) => (buffers, it.input.start + offset + action.start),
+            Place::Output(offset) => (buffers, it.output.start + offset + action.start),
+            Place::Scratch(offset) => (scratch, offset),
+            Place::Accumulator => (accumulator, 0),
+            Place::Link(_) => return None,
+        };
+        Some(&mut memory[start * width..][..action.len * width])
+    }
+
+    fn fold(&self, action: Action, operands: &[Vec<u8>]) -> Vec<u8> {
+        let sources = action.step.sources.iter().zip(operands).map(|(source, bytes)| Operand {
+            data: bytes.as_ptr(),
+            terms: source.terms,
+            wide: source.place == Place::Accumulator,
+        });
+        let place = action.step.targets[0].place;
+        let mut result = vec![0; action.len * self.width(place)];
+        let wide = place == Place::Accumulator;
+        let target = Destination { data: result.as_mut_ptr(), wide, stream: false };
+        // SAFETY: each operand and the result is its own allocation of `action.len` elements, and
+        // the checker has seen to their number and to the accumulator's place.
+        unsafe { self.reducer.run(&sources.collect::<Messages<_>>(), &[target], action.len) };
+        result
+    }
+}
+
+impl Machine for Numeric<'_> {
+    type Message = Vec<u8>;
+
+    fn perform(
+        &mut self,
+        actor: Actor,
+        action: Action,
+        received: Messages<Vec<u8>>,
+    ) -> Result<Messages<Vec<u8>>, Flaw> {
+        let mut received = received.into_iter();
+        let mut operands = Messages::new();
+        for source in &action.step.sources {
+            let local = self.bytes(actor, source.place, action).map(|bytes| bytes.to_vec());
+            operands.extend(local.or_else(|| received.next()));
+        }
+        let result = match action.len {
+            0 => Vec::new(),
+            _ if action.step.is_copy() => operands.swap_remove(0),
+            _ => self.fold(action, &operands),
+        };
+        let mut sent = Messages::new();
+        for target in &action.step.targets {
+            match self.bytes(actor, target.place, action) {
+                Some(bytes) => bytes.copy_from_slice(&result),
+                None => sent.push(result.clone()),
+            }
+        }
+        Ok(sent)
+    }
+}

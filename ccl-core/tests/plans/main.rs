@@ -1,0 +1,50 @@
+//! Puts the planner's plans through the checker, and the checker through planted faults.
+//!
+//! `PLAN_CHECKS=all` makes the sweeps as wide as `.ci/stages/plans` runs them.
+
+mod choice;
+mod faults;
+mod limits;
+mod model;
+mod numbers;
+mod sweep;
+
+use std::sync::Arc;
+
+use ccl_core::algorithm::{Algorithm, LinkModel, Planner, Topology, Tuning};
+use ccl_core::call::{Call, Collective};
+
+fn is_thorough() -> bool {
+    std::env::var("PLAN_CHECKS").is_ok_and(|value| value == "all")
+}
+
+/// The collectives that `Planner::plan` takes.
+fn collectives() -> impl Iterator<Item = Collective> {
+    Collective::ALL.iter().copied().filter(|collective| !collective.counts_per_pair())
+}
+
+/// Links so small that a few elements wrap their rings.
+fn tiny(slots: usize, lanes: usize) -> Tuning {
+    let link = |model| LinkModel { slots, slot_bytes: 64, ..model };
+    let (near, far) = (link(LinkModel::SHARED_MEMORY), link(LinkModel::TCP));
+    Tuning { near, far, lanes, ..Tuning::default() }
+}
+
+fn planner(topology: &Topology, tuning: Tuning) -> Planner {
+    Planner::new(0, Arc::new(topology.clone()), tuning)
+}
+
+fn forced(topology: &Topology, tuning: &Tuning, algorithm: Algorithm) -> Planner {
+    planner(topology, Tuning { choice: algorithm.into(), ..tuning.clone() })
+}
+
+/// A planner for each algorithm that can carry out `call`.
+fn each_algorithm(topology: &Topology, tuning: &Tuning, call: &Call) -> Vec<(Algorithm, Planner)> {
+    let estimates = planner(topology, tuning.clone()).estimates(call);
+    let force = |algorithm| {
+        let planner = forced(topology, tuning, algorithm);
+        assert_eq!(planner.algorithm(call), Some(algorithm));
+        (algorithm, planner)
+    };
+    estimates.into_iter().map(|estimate| force(estimate.algorithm)).collect()
+}
