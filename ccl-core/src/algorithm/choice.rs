@@ -28,7 +28,7 @@ pub enum Algorithm {
 }
 
 impl Algorithm {
-    /// Every algorithm, those that round least first.
+    /// Every algorithm. Of two that are as fast and as exact, the earlier is picked.
     pub const ALL: &[Self] = {
         use Algorithm::*;
         &[OneShot, Direct, Hierarchical, Tree, Doubling, Halving, Bruck, Ring]

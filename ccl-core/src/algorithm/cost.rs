@@ -21,6 +21,8 @@ pub struct Estimate {
     /// Bytes between hosts, in the busier direction.
     pub far_bytes: usize,
     pub time_ns: f64,
+    /// The typical error of a sum of 16- or 8-bit floats, as a multiple of that of rounding once.
+    pub error: f64,
 }
 
 /// How a call is cut up.
@@ -81,7 +83,13 @@ fn pipeline_slice(profile: &Profile, tuning: &Tuning, bytes: usize) -> usize {
     best.clamp(MIN_SLICE_BYTES, 1 << 30).next_power_of_two()
 }
 
-pub fn estimate(algorithm: Algorithm, profile: &Profile, cut: Cut, tuning: &Tuning) -> Estimate {
+pub fn estimate(
+    algorithm: Algorithm,
+    profile: &Profile,
+    cut: Cut,
+    tuning: &Tuning,
+    roundings: f64,
+) -> Estimate {
     let crowd = tuning.ranks_per_core.max(1) as f64;
     let (mut waiting, mut work, mut bytes) = (0.0, [0.0; 2], [0_usize; 2]);
     for leg in &profile.legs {
@@ -112,6 +120,7 @@ pub fn estimate(algorithm: Algorithm, profile: &Profile, cut: Cut, tuning: &Tuni
         peers: profile.peers.iter().sum(),
         near_bytes: bytes[0],
         far_bytes: bytes[1],
+        error: (1.0 + roundings).sqrt(),
         time_ns: waiting
             + if profile.overlaps && crowd == 1.0 { near.max(far) } else { near + far },
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::cost::{self, Cut, Estimate};
 use super::job::{Job, part};
 use super::lower::Lowering;
-use super::profile::Profile;
+use super::profile::{Profile, roundings};
 use super::script::{Script, input, output};
 use super::tuning::{EAGER_BYTES, EXACTNESS_MARGIN, MAX_PEERS, Reach, channel};
 use super::{Algorithm, Topology, Tuning};
@@ -209,7 +209,9 @@ impl Planner {
             }
             let profile = Profile::of(collective, algorithm, bytes, call.root, &self.topology)?;
             let cut = Cut::of(&profile, &self.tuning)?;
-            let estimate = cost::estimate(algorithm, &profile, cut, &self.tuning);
+            let roundings =
+                if collective.reduces() { roundings(algorithm, &self.topology) } else { 0.0 };
+            let estimate = cost::estimate(algorithm, &profile, cut, &self.tuning, roundings);
             Some(Candidate { profile, cut, estimate })
         };
         Algorithm::ALL.iter().filter_map(candidate).collect()
@@ -225,11 +227,12 @@ impl Planner {
         prefer(&|estimate| self.tuning.choice.allows(call.collective, estimate.algorithm));
         prefer(&|estimate| !self.sends_too_much(call, estimate));
         prefer(&|estimate| self.drawback(call, estimate).is_none());
-        // The candidates come in order of exactness.
         let times = candidates.iter().map(|candidate| candidate.estimate.time_ns);
         let good_enough = times.fold(f64::INFINITY, f64::min) * (1.0 + EXACTNESS_MARGIN);
-        let best = candidates.iter().position(|it| it.estimate.time_ns <= good_enough);
-        candidates.swap_remove(best.unwrap_or(0))
+        candidates.retain(|candidate| candidate.estimate.time_ns <= good_enough);
+        let most_exact =
+            candidates.into_iter().min_by(|a, b| a.estimate.error.total_cmp(&b.estimate.error));
+        most_exact.expect("every collective has an algorithm for any size")
     }
 
     /// Why the model would rather not pick this algorithm, however fast it seems.

@@ -70,7 +70,7 @@ impl Profile {
             (AllReduce, Hierarchical) if has_rails => on.rails(hierarchical::all_reduce, 2, bytes),
 
             (ReduceScatter, Direct) => on.all_pairs(direct::reduce_scatter, 1, bytes),
-            (ReduceScatter, Halving) => on.halving_shares(whole),
+            (ReduceScatter, Halving) => on.halving_shares(bytes),
             (ReduceScatter, Ring) => on.ring(ring::reduce_scatter, 1, bytes),
             (ReduceScatter, Hierarchical) if has_rails => {
                 on.rails(hierarchical::reduce_scatter, 1, whole)
@@ -115,6 +115,20 @@ impl Profile {
 
     fn overlapping(self) -> Self {
         Self { overlaps: true, ..self }
+    }
+}
+
+/// How often the mean contribution is rounded on its way, weighted by the size of its partial sum.
+pub fn roundings(algorithm: Algorithm, topology: &Topology) -> f64 {
+    let Layout { ranks, hosts, mates, .. } = Layout::of(topology);
+    let log = |members: usize| f64::from(members.next_power_of_two().ilog2());
+    match algorithm {
+        Algorithm::OneShot | Algorithm::Direct | Algorithm::Bruck => 0.0,
+        Algorithm::Tree => (tree_levels(mates).count() + tree_levels(hosts).count()) as f64 - 1.0,
+        Algorithm::Doubling | Algorithm::Halving if hosts > 1 && mates > 1 => log(hosts),
+        Algorithm::Doubling | Algorithm::Halving => log(ranks) - 1.0,
+        Algorithm::Hierarchical => (hosts - 1) as f64 / 2.0,
+        Algorithm::Ring => (ranks - 1) as f64 / 2.0 - 1.0 / ranks as f64,
     }
 }
 
@@ -266,10 +280,13 @@ impl Layout {
         Profile::new(write, Flow::Lockstep, peers, along_rail.chain([within_host]))
     }
 
-    fn halving_shares(self, whole: usize) -> Profile {
+    fn halving_shares(self, bytes: usize) -> Profile {
+        let whole = self.ranks * bytes;
         let (levels, guests) = (self.ranks.ilog2(), usize::from(!self.ranks.is_power_of_two()));
-        let halves = (0..levels).map(|level| (1, whole.div_ceil(2 << level)));
-        let legs = halves.chain([(guests, whole), (guests, whole / self.ranks)]);
+        // The lowest corners are those that stand for two ranks.
+        let shares = |corners: usize| corners + corners.min(self.ranks - (1 << levels));
+        let halves = (0..levels).map(|level| (1, shares(1 << level) * bytes));
+        let legs = halves.chain([(guests, whole), (guests, bytes)]);
         let legs = legs.map(|(hops, bytes)| self.by_all(hops, bytes));
         let peers = self.any(levels as usize + guests);
         Profile::new(hypercube::reduce_scatter, Flow::Packed(whole), peers, legs)

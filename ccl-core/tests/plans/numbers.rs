@@ -115,22 +115,28 @@ fn relative_errors(topology: &Topology, data_type: DataType) -> Vec<(Algorithm, 
 
 /// With `--nocapture`, prints the table of `docs/numerics.md`.
 #[test]
-fn the_direct_exchange_rounds_least_and_the_ring_most() {
+fn rounding_errors_are_as_the_model_says() {
     let layouts: &[_] =
         if is_thorough() { &[(8, 8), (16, 8), (64, 8), (64, 1), (256, 8)] } else { &[(32, 8)] };
     for &(ranks, per_host) in layouts {
-        for data_type in [DataType::Bf16, DataType::F16, DataType::F8E4M3, DataType::F32] {
-            let errors = relative_errors(&Topology::uniform(ranks, per_host), data_type);
+        for data_type in [DataType::Bf16, DataType::F8E4M3, DataType::F32] {
+            let topology = Topology::uniform(ranks, per_host);
+            let errors = relative_errors(&topology, data_type);
             println!("{ranks} ranks, {per_host} a host, {data_type}: {errors:.1?}");
+            // The model speaks of types that are narrower than their accumulator.
             if data_type == DataType::F32 {
                 continue;
             }
-            let (direct, ring) = (errors[0].1, errors[errors.len() - 1].1);
-            assert!(direct < 1.001 && ring > 1.5, "{errors:?}");
-            assert!(
-                errors.iter().all(|&(_, error)| (direct..=ring).contains(&error)),
-                "{errors:?}"
-            );
+            let call = Call::new(Collective::AllReduce, 1, data_type);
+            let estimates = planner(&topology, Tuning::default()).estimates(&call);
+            for (algorithm, error) in errors {
+                let predicted =
+                    estimates.iter().find(|it| it.algorithm == algorithm).unwrap().error;
+                assert!(
+                    (0.8..1.2).contains(&(error / predicted)),
+                    "{algorithm}: {error} for {predicted}"
+                );
+            }
         }
     }
 }

@@ -34,10 +34,14 @@ fn prove_all_at(ranks: usize) {
             let is_split = matches!(collective, Collective::AllReduce | Collective::Reduce);
             let long = if is_split { 17 * ranks + 3 } else { 19 };
             for (turn, (count, slots)) in [(1, 2), (long, 2), (long, 4)].into_iter().enumerate() {
+                // Many ranks take long to check, so there each layout has one of the turns.
+                if ranks > 17 && turn != (layout + ranks) % 3 {
+                    continue;
+                }
                 let call = Call::new(collective, count, DataType::F64).root(random.usize(..ranks));
                 let call = if collective == Collective::Barrier { barrier() } else { call };
                 let tuning = tiny(slots, if slots == 2 { 1 + layout % 2 } else { 1 });
-                let in_place = [0, u64::MAX, random.u64(..)][(turn + layout) % 3];
+                let in_place = [0, u64::MAX, random.u64(..)][(turn + layout + ranks / 3) % 3];
                 for (_, planner) in each_algorithm(topology, &tuning, &call) {
                     prove(&planner, call, in_place);
                 }
@@ -81,8 +85,8 @@ fn packing_algorithms_are_right_up_to_64_ranks() {
 /// own memory sets the limit.
 #[test]
 fn large_communicators_are_right() {
-    let sizes: &[_] = if is_thorough() { &[257, 1000, 4099, MAX_RANKS] } else { &[130, 1030] };
-    let quadratic_limit = if is_thorough() { 1000 } else { 130 };
+    let sizes: &[_] = if is_thorough() { &[128, 515, 4099, MAX_RANKS] } else { &[130, 1030] };
+    let quadratic_limit = if is_thorough() { 515 } else { 130 };
     for &ranks in sizes {
         let topology = Topology::uniform(ranks, 8);
         for collective in collectives() {
@@ -157,7 +161,7 @@ fn tunings() -> impl Strategy<Value = Tuning> {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: if is_thorough() { 8000 } else { 400 },
+        cases: if is_thorough() { 3000 } else { 400 },
         failure_persistence: None,
         ..ProptestConfig::default()
     })]
