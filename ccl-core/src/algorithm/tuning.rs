@@ -66,8 +66,8 @@ impl LinkModel {
         latency_ns: 4000.0,
         per_message_ns: 400.0,
         bytes_per_ns: 24.0,
-        slot_bytes: 128 << 10,
-        slots: 8,
+        slot_bytes: 256 << 10,
+        slots: 4,
     };
     /// GPUs that map each other's memory.
     pub const GPU_PEER: Self = Self {
