@@ -20,6 +20,12 @@ api! {
         version.set(config::checked()?.driver_version)
     }
 
+    // NVRTC calls this in any driver that it finds, to reach a cache, and manages without.
+    fn cuGetExportTable(table: Out<usize>, _id: usize) {
+        table.set(0)?;
+        Err(Code::NotSupported.into())
+    }
+
     fn cuGetErrorName(error: u32, name: Out<*const u8>) {
         explain(error, name, |name, _| name)
     }
