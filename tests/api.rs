@@ -334,7 +334,8 @@ fn two_jobs_set_up_by_hand_stay_apart() {
 #[test]
 fn the_log_tells_what_was_chosen_and_why() {
     rank_main(|| Communicator::from_env().unwrap().all_reduce(&mut [1.0_f32; 8], Op::Sum).unwrap());
-    assert!(Job::new(2).run().iter().all(|output| !output.contains("ccl ")));
+    let quiet = Job::new(2).run().concat();
+    assert!(!quiet.contains("ccl "), "{quiet}");
     let output =
         &Job::new(2).env("CCL_LOG", "info").env("CCL_TIMOUT", 5).env("CCL_TOKEN", "hunter2").run()
             [0];
