@@ -1,0 +1,290 @@
+"""Checks the arguments of each of torch's calls, and adds its operations to a batch."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from ._batch import Batch
+from ._elements import Reduction, element, reduction
+from ._errors import ArgumentError, Error
+from ._native import Operation
+
+# Below this many bytes a share, copying a list into one buffer costs less than a call per rank.
+_JOIN_BELOW = 64 << 10
+
+
+class Calls:
+    """The calls of one rank. ``op`` is always a ``ReduceOp``."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank = rank
+        self._size = size
+
+    def barrier(self, batch: Batch) -> None:
+        batch.operations.append(Operation.collective("barrier", 0, "u8", 0, 0))
+
+    def all_reduce(self, batch: Batch, tensor: Tensor, op: object) -> None:
+        how = reduction(op, tensor.dtype)
+        data = batch.buffer(tensor, how.dtype, reads=True, writes=True)
+        _add(batch, "all_reduce", data, _scaled(batch, data, how), data, how.op)
+
+    def reduce(self, batch: Batch, tensor: Tensor, op: object, root: int) -> None:
+        how = reduction(op, tensor.dtype)
+        is_root = self._is(batch, root)
+        data = batch.buffer(tensor, how.dtype, reads=True, writes=is_root)
+        _add(batch, "reduce", data, _scaled(batch, data, how), data, how.op, root)
+
+    def broadcast(self, batch: Batch, tensor: Tensor, root: int) -> None:
+        is_root = self._is(batch, root)
+        data = batch.buffer(tensor, tensor.dtype, reads=is_root, writes=not is_root)
+        _add(batch, "broadcast", data, data, data, root=root)
+
+    def all_gather(self, batch: Batch, output: Tensor, input: Tensor) -> None:
+        _check(batch, "the output", output, input, self._size)
+        share = batch.source(input, input.dtype)
+        self._add_gather(batch, "all_gather", share, batch.target(output, input.dtype))
+
+    def all_gather_list(self, batch: Batch, outputs: Sequence[Tensor], input: Tensor) -> None:
+        self._check_list(batch, "outputs", outputs, input.dtype)
+        _check(batch, f"output {self._rank}", outputs[self._rank], input)
+        share = batch.source(input, input.dtype)
+        if _is_worth_joining(outputs):
+            whole = batch.joined(outputs, input.dtype, writes=True)
+            self._add_gather(batch, "all_gather", share, whole)
+            return
+        for root, output in enumerate(outputs):
+            target = batch.target(output, input.dtype)
+            if root != self._rank or share.data_ptr() != target.data_ptr():
+                share = _apart(batch, share, target)
+            _add(batch, "broadcast", target, share, target, root=root)
+
+    def reduce_scatter(self, batch: Batch, output: Tensor, input: Tensor, op: object) -> None:
+        _check(batch, "the input", input, output, self._size)
+        how = reduction(op, output.dtype)
+        whole = _scaled(batch, batch.source(input, how.dtype), how)
+        self._add_scatter(batch, "reduce_scatter", whole, batch.target(output, how.dtype), how.op)
+
+    def reduce_scatter_list(
+        self, batch: Batch, output: Tensor, inputs: Sequence[Tensor], op: object
+    ) -> None:
+        self._check_list(batch, "inputs", inputs, output.dtype)
+        _check(batch, f"input {self._rank}", inputs[self._rank], output)
+        how = reduction(op, output.dtype)
+        share = batch.target(output, how.dtype)
+        if _is_worth_joining(inputs):
+            whole = _scaled(batch, batch.joined(inputs, how.dtype, writes=False), how)
+            self._add_scatter(batch, "reduce_scatter", whole, share, how.op)
+            return
+        for root, input in enumerate(inputs):
+            source = _scaled(batch, batch.source(input, how.dtype), how)
+            if root != self._rank or source.data_ptr() != share.data_ptr():
+                source = _apart(batch, source, share)
+            _add(batch, "reduce", source, source, share, how.op, root)
+
+    def gather(self, batch: Batch, output: Tensor, input: Tensor, root: int) -> None:
+        whole = share = batch.source(input, input.dtype)
+        if self._is(batch, root):
+            _check(batch, "the output", output, input, self._size)
+            whole = batch.target(output, input.dtype)
+        self._add_gather(batch, "gather", share, whole, root)
+
+    def gather_list(
+        self, batch: Batch, outputs: Sequence[Tensor], input: Tensor, root: int
+    ) -> None:
+        whole = share = batch.source(input, input.dtype)
+        if self._is(batch, root):
+            self._check_equal_list(batch, "output", outputs, input)
+            whole = batch.joined(outputs, input.dtype, writes=True)
+        self._add_gather(batch, "gather", share, whole, root)
+
+    def scatter(self, batch: Batch, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
+        whole = share = batch.target(output, output.dtype)
+        if self._is(batch, root):
+            self._check_equal_list(batch, "input", inputs, output)
+            whole = batch.joined(inputs, output.dtype, writes=False)
+        self._add_scatter(batch, "scatter", whole, share, root=root)
+
+    def all_to_all(
+        self,
+        batch: Batch,
+        output: Tensor,
+        input: Tensor,
+        output_splits: Sequence[int],
+        input_splits: Sequence[int],
+    ) -> None:
+        _check_type(batch, output, input.dtype)
+        receives = self._counts(batch, "output", output, output_splits)
+        sends = self._counts(batch, "input", input, input_splits)
+        source, target = batch.source(input, input.dtype), batch.target(output, input.dtype)
+        if output_splits or input_splits:
+            _add_uneven(batch, source, sends, target, receives)
+        else:
+            _check(batch, "the output", output, input)
+            if source.data_ptr() != target.data_ptr():
+                source = _apart(batch, source, target)
+            _add(batch, "all_to_all", source.data.view(-1)[: sends[0]], source, target)
+
+    def all_to_all_list(
+        self, batch: Batch, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> None:
+        dtype = inputs[0].dtype if inputs else torch.uint8
+        self._check_list(batch, "inputs", inputs, dtype)
+        self._check_list(batch, "outputs", outputs, dtype)
+        _add_uneven(
+            batch,
+            batch.joined(inputs, dtype, writes=False),
+            [input.numel() for input in inputs],
+            batch.joined(outputs, dtype, writes=True),
+            [output.numel() for output in outputs],
+        )
+
+    def transfer(self, batch: Batch, tensor: Tensor, peer: int, tag: int, *, sends: bool) -> None:
+        self._is(batch, peer)
+        data = batch.buffer(tensor, tensor.dtype, reads=sends, writes=not sends)
+        if tag != 0 and data.is_cpu:
+            _add_tag(batch, peer, tag, sends)
+        name, width = element(data.dtype)
+        batch.transfers.append((sends, data.data_ptr(), data.numel() * width, name, peer))
+
+    def _add_gather(
+        self, batch: Batch, collective: str, share: Tensor, whole: Tensor, root: int = 0
+    ) -> None:
+        if not self._is_in_place(share, whole):
+            share = _apart(batch, share, whole)
+        _add(batch, collective, share, share, whole, root=root)
+
+    def _add_scatter(
+        self,
+        batch: Batch,
+        collective: str,
+        whole: Tensor,
+        share: Tensor,
+        op: str = "sum",
+        root: int = 0,
+    ) -> None:
+        if not self._is_in_place(share, whole):
+            whole = _apart(batch, whole, share)
+        _add(batch, collective, share, whole, share, op, root)
+
+    def _is_in_place(self, share: Tensor, whole: Tensor) -> bool:
+        """A rank that has no use for ``whole`` passes its share as that."""
+        return share is whole or share.data_ptr() == whole.data_ptr() + self._rank * share.nbytes
+
+    def _is(self, batch: Batch, rank: int) -> bool:
+        if not 0 <= rank < self._size:
+            raise ArgumentError(f"{batch.name}: there is no rank {rank} among {self._size}")
+        return rank == self._rank
+
+    def _check_list(
+        self, batch: Batch, what: str, tensors: Sequence[Tensor], dtype: torch.dtype
+    ) -> None:
+        if len(tensors) != self._size:
+            raise ArgumentError(f"{batch.name}: {len(tensors)} {what} for {self._size} ranks")
+        for tensor in tensors:
+            _check_type(batch, tensor, dtype)
+
+    def _check_equal_list(
+        self, batch: Batch, what: str, tensors: Sequence[Tensor], share: Tensor
+    ) -> None:
+        self._check_list(batch, f"{what}s", tensors, share.dtype)
+        for rank, tensor in enumerate(tensors):
+            _check(batch, f"{what} {rank}", tensor, share)
+
+    def _counts(self, batch: Batch, what: str, tensor: Tensor, splits: Sequence[int]) -> list[int]:
+        """The elements of ``tensor`` that belong to each rank, given the rows that do."""
+        rows = tensor.shape[0] if tensor.dim() else 1
+        splits = [int(split) for split in splits] or [rows // self._size] * self._size
+        if len(splits) != self._size or sum(splits) != rows or min(splits) < 0:
+            raise ArgumentError(
+                f"{batch.name}: the {what}'s {rows} rows cannot be split as {splits} "
+                f"among {self._size} ranks"
+            )
+        return [split * math.prod(tensor.shape[1:]) for split in splits]
+
+
+def _add(
+    batch: Batch,
+    collective: str,
+    share: Tensor,
+    input: Tensor,
+    output: Tensor,
+    op: str = "sum",
+    root: int = 0,
+) -> None:
+    """``share`` gives the count and type. A buffer that this rank does not use is ignored."""
+    name, width = element(share.dtype)
+    count = share.numel() * width
+    batch.operations.append(
+        Operation.collective(collective, count, name, input.data_ptr(), output.data_ptr(), op, root)
+    )
+
+
+def _add_uneven(
+    batch: Batch, input: Tensor, sends: list[int], output: Tensor, receives: list[int]
+) -> None:
+    name, width = element(input.dtype)
+
+    def ranges(counts: list[int]) -> list[tuple[int, int]]:
+        return list(pairwise(accumulate((count * width for count in counts), initial=0)))
+
+    input = _apart(batch, input, output)
+    batch.operations.append(
+        Operation.uneven(name, input.data_ptr(), ranges(sends), output.data_ptr(), ranges(receives))
+    )
+
+
+def _add_tag(batch: Batch, peer: int, tag: int, sends: bool) -> None:
+    """Messages match in order, so a tag travels ahead of its message only to be compared.
+
+    It goes as a type that tensors seldom have, so that a side with no tag notices too.
+    """
+    header = batch.keep(torch.tensor([tag], dtype=torch.int64, device="cpu"))
+    batch.transfers.append((sends, header.data_ptr(), 2, "u32", peer))
+
+    def compare() -> None:
+        if header.item() != tag:
+            raise Error(
+                f"recv expected tag {tag}, but the next message of rank {peer} had tag "
+                f"{header.item()}: ccl_rs matches messages in order",
+                [peer],
+            )
+
+    if not sends:
+        batch.epilogue.append(compare)
+
+
+def _apart(batch: Batch, input: Tensor, output: Tensor) -> Tensor:
+    """``input``, or a copy if it overlaps ``output``."""
+    starts = input.data_ptr(), output.data_ptr()
+    if max(starts) < min(starts[0] + input.nbytes, starts[1] + output.nbytes):
+        return batch.keep(input.data.clone())
+    return input
+
+
+def _scaled(batch: Batch, tensor: Tensor, how: Reduction) -> Tensor:
+    if how.factor is None:
+        return tensor
+    return batch.keep(tensor.data.clone().mul_(how.factor))
+
+
+def _is_worth_joining(shares: Sequence[Tensor]) -> bool:
+    """It depends only on sizes, so all ranks agree."""
+    size = shares[0].nbytes
+    return size < _JOIN_BELOW and all(share.nbytes == size for share in shares)
+
+
+def _check(batch: Batch, what: str, tensor: Tensor, share: Tensor, shares: int = 1) -> None:
+    _check_type(batch, tensor, share.dtype)
+    if tensor.numel() != share.numel() * shares:
+        raise ArgumentError(
+            f"{batch.name}: {what} has {tensor.numel()} elements, "
+            f"but needs {share.numel() * shares}"
+        )
+
+
+def _check_type(batch: Batch, tensor: Tensor, dtype: torch.dtype) -> None:
+    if tensor.dtype != dtype:
+        raise ArgumentError(f"{batch.name}: tensors are of both {dtype} and {tensor.dtype}")

@@ -1,0 +1,25 @@
+"""What the backend raises."""
+
+from collections.abc import Iterable
+
+from torch.distributed import DistBackendError
+
+
+class Error(DistBackendError):
+    """A call failed. ``ranks`` holds the group's ranks that the message blames."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = list(ranks)
+
+
+class ArgumentError(Error, ValueError):
+    """An argument or setting is wrong. The group can still be used."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """The backend cannot do this. The group can still be used."""
+
+
+def unsupported(what: str) -> UnsupportedError:
+    return UnsupportedError(f"ccl_rs does not support {what}")

@@ -1,0 +1,153 @@
+"""Runs batches of CPU tensors."""
+
+import math
+import threading
+import time
+import weakref
+from collections import deque
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ._batch import Batch
+from ._errors import Error
+from ._futures import Future, Resolver
+from ._native import Communicator, Flight
+
+
+class Host:
+    """The CPU side of a process group."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self._resolver = Resolver()
+        self._transfer_resolvers: weakref.WeakSet[Resolver] = weakref.WeakSet()
+        # Started collectives with an epilogue, oldest first.
+        self._unfinished: deque[HostWork] = deque()
+        self._catching_up = threading.Lock()
+
+    def run(self, batch: Batch, blocks: bool) -> "HostWork":
+        is_collective = not batch.transfers
+        if is_collective and self._resolver.is_in_use:
+            if self._resolver.is_current_thread():
+                # No other thread would complete a future that this callback waits for.
+                blocks = True
+            else:
+                self._resolver.wait_for_callbacks()
+        started = [self._comm.start(each, batch.kept, blocks) for each in batch.submissions()]
+        work = HostWork(self, batch, [flight for flight in started if flight])
+        if blocks:
+            work.wait()
+        elif is_collective and batch.epilogue:
+            self.catch_up()
+            self._unfinished.append(work)
+        return work
+
+    def catch_up(self) -> None:
+        """Finishes earlier collectives, so that waiting for one is waiting for all before it."""
+        if self._unfinished:
+            with self._catching_up:
+                while self._unfinished and self._unfinished[0].is_completed():
+                    self._unfinished.popleft()
+
+    def resolve(self, future: Future, is_collective: bool) -> None:
+        if is_collective:
+            self._resolver.add(future)
+            return
+        # Sends and receives complete in any order, so none may queue behind another.
+        resolver = Resolver()
+        self._transfer_resolvers.add(resolver)
+        resolver.add(future)
+        resolver.stop()
+
+    def close(self) -> None:
+        """The communicator must be closed already, so that nothing is in flight."""
+        self._resolver.stop()
+        for resolver in [self._resolver, *self._transfer_resolvers]:
+            resolver.join()
+        self._unfinished.clear()
+
+
+class HostWork(dist.Work):
+    """A call on CPU tensors. Whichever thread waits for it does its work."""
+
+    def __init__(self, host: Host, batch: Batch, flights: list[Flight]) -> None:
+        super().__init__()
+        self._host = host
+        self._name = batch.name
+        self._results = batch.results
+        self._is_collective = not batch.transfers
+        self._flights = flights
+        # None once the call is over.
+        self._batch = batch if flights or batch.epilogue else None
+        self._error: Exception | None = None
+        self._future: Future | None = None
+        self._lock = threading.Lock()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        # Torch passes zero for no limit.
+        seconds = timeout.total_seconds() if timeout else math.inf
+        if not self._advance(seconds):
+            raise Error(
+                f"{self._name} did not complete within {seconds:g} s, and is still in flight"
+            )
+        self._host.catch_up()
+        if self._future is not None:
+            self._future.settle()
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def is_completed(self) -> bool:
+        return self._advance(0)
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        self._advance(0)
+        return self._error
+
+    def result(self) -> list[Tensor]:
+        self._advance(math.inf)
+        if self._error is not None:
+            raise self._error
+        return self._results
+
+    def get_future(self) -> Future:
+        with self._lock:
+            if self._future is not None:
+                return self._future
+            future = self._future = Future(self)
+        self._host.resolve(future, self._is_collective)
+        if torch._C._current_graph_task_id() != -1:
+            # DDP waits for its futures in C++ when the backward pass ends, deaf to Ctrl-C, and turns
+            # errors into plain RuntimeErrors. This wait comes just before.
+            torch.autograd.Variable._execution_engine.queue_callback(self.synchronize)
+        return future
+
+    def _advance(self, seconds: float) -> bool:
+        """Works for at most ``seconds``, and says whether the call is over."""
+        if self._batch is None:
+            return True
+        deadline = time.monotonic() + seconds
+        error: Exception | None = None
+        try:
+            if not all(flight.wait(deadline - time.monotonic()) for flight in self._flights):
+                return False
+        except Error as failure:
+            error = failure
+        with self._lock:
+            if self._batch is not None:
+                if error is None and self._batch.epilogue:
+                    try:
+                        self._batch.finish()
+                    except RuntimeError as failure:
+                        error = failure
+                self._error, self._flights, self._batch = error, [], None
+        return True

@@ -1,0 +1,46 @@
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Protocol, final
+
+class _Store(Protocol):
+    def set(self, key: str, value: bytes) -> None: ...
+    def get(self, key: str) -> bytes | None: ...
+
+@final
+class Operation:
+    @staticmethod
+    def collective(
+        name: str,
+        count: int,
+        data_type: str,
+        input: int,
+        output: int,
+        op: str = "sum",
+        root: int = 0,
+    ) -> Operation: ...
+    @staticmethod
+    def uneven(
+        data_type: str,
+        input: int,
+        sends: Sequence[tuple[int, int]],
+        output: int,
+        receives: Sequence[tuple[int, int]],
+    ) -> Operation: ...
+    @staticmethod
+    def transfers(transfers: Sequence[tuple[bool, int, int, str, int]]) -> Operation: ...
+
+@final
+class Flight:
+    def wait(self, seconds: float) -> bool: ...
+
+@final
+class Communicator:
+    def __new__(
+        cls, store: _Store, key: str, rank: int, size: int, timeout: timedelta | None
+    ) -> Communicator: ...
+    def start(self, operation: Operation, buffers: object, will_wait: bool) -> Flight | None: ...
+    def attach(self, device: int) -> None: ...
+    def enqueue(self, operation: Operation, stream: int) -> None: ...
+    def check(self) -> None: ...
+    def abort(self) -> None: ...
+    def close(self) -> None: ...

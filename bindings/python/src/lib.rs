@@ -1,0 +1,34 @@
+//! `ccl_rs._native`: the library's raw door, for Python. It knows addresses and nothing of tensors.
+//!
+//! The package's Python half vouches for every address. Nothing here waits with the GIL held.
+
+mod communicator;
+mod flight;
+mod join;
+mod operation;
+
+use std::time::Duration;
+
+use pyo3::prelude::*;
+
+/// How often a wait comes back to Python to look for Ctrl-C.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::{communicator::Communicator, flight::Flight, operation::Operation};
+}
+
+/// The exception that stands for `error`.
+fn exception(py: Python<'_>, error: &ccl::Error) -> PyErr {
+    let class = if error.is_usage() { "ArgumentError" } else { "Error" };
+    py.import("ccl_rs._errors")
+        .and_then(|errors| errors.call_method1(class, (error.to_string(), error.ranks())))
+        .map_or_else(|failure| failure, PyErr::from_value)
+}
+
+/// Runs `work` with the GIL released.
+fn detached<T: Send>(py: Python<'_>, work: impl Send + FnOnce() -> ccl::Result<T>) -> PyResult<T> {
+    py.detach(work).map_err(|error| exception(py, &error))
+}

@@ -1,0 +1,89 @@
+//! A call and the addresses of its buffers.
+
+use std::fmt::Display;
+use std::ops::Range;
+use std::str::FromStr;
+
+use ccl::raw::{self, Call, Transfer};
+use ccl::{Collective, DataType};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+/// The owning form of [`raw::Operation`].
+#[pyclass(frozen, module = "ccl_rs._native")]
+pub struct Operation(Kind);
+
+enum Kind {
+    Collective(raw::Operation<'static>),
+    Uneven { data_type: DataType, input: Side, output: Side },
+    Transfers(Vec<Transfer>),
+}
+
+/// A buffer's address, and the elements of it that belong to each rank.
+struct Side(usize, Vec<Range<usize>>);
+
+#[pymethods]
+impl Operation {
+    #[staticmethod]
+    #[pyo3(signature = (name, count, data_type, input, output, op = "sum", root = 0))]
+    fn collective(
+        name: &str,
+        count: usize,
+        data_type: &str,
+        input: usize,
+        output: usize,
+        op: &str,
+        root: usize,
+    ) -> PyResult<Self> {
+        let collective = Collective::ALL.iter().find(|collective| collective.name() == name);
+        let collective =
+            collective.ok_or_else(|| PyValueError::new_err(format!("no collective is {name}")))?;
+        let call = Call::new(*collective, count, parse(data_type)?).op(parse(op)?).root(root);
+        Ok(Self(Kind::Collective(raw::Operation::collective(call, input as _, output as _))))
+    }
+
+    #[staticmethod]
+    fn uneven(
+        data_type: &str,
+        input: usize,
+        sends: Vec<(usize, usize)>,
+        output: usize,
+        receives: Vec<(usize, usize)>,
+    ) -> PyResult<Self> {
+        let side = |address, ranges: Vec<_>| {
+            Side(address, ranges.into_iter().map(|(start, end)| start..end).collect())
+        };
+        Ok(Self(Kind::Uneven {
+            data_type: parse(data_type)?,
+            input: side(input, sends),
+            output: side(output, receives),
+        }))
+    }
+
+    #[staticmethod]
+    fn transfers(transfers: Vec<(bool, usize, usize, String, usize)>) -> PyResult<Self> {
+        let transfers = transfers.into_iter().map(|(sends, address, count, data_type, peer)| {
+            Ok(match sends {
+                true => Transfer::send(address as _, count, parse(&data_type)?, peer),
+                false => Transfer::recv(address as _, count, parse(&data_type)?, peer),
+            })
+        });
+        transfers.collect::<PyResult<_>>().map(Kind::Transfers).map(Self)
+    }
+}
+
+impl Operation {
+    pub fn raw(&self) -> raw::Operation<'_> {
+        match &self.0 {
+            Kind::Collective(operation) => *operation,
+            Kind::Uneven { data_type, input, output } => {
+                raw::Operation::uneven(*data_type, input.0 as _, &input.1, output.0 as _, &output.1)
+            }
+            Kind::Transfers(transfers) => raw::Operation::transfers(transfers),
+        }
+    }
+}
+
+fn parse<T: FromStr<Err: Display>>(name: &str) -> PyResult<T> {
+    name.parse().map_err(|error: T::Err| PyValueError::new_err(error.to_string()))
+}
