@@ -5,7 +5,7 @@ import functools
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -43,10 +43,11 @@ def _overloaded(method: _Method) -> _Method:
 
     @functools.wraps(method)
     def choose(group: dist.ProcessGroup, *args: object, **options: object) -> dist.Work:
-        if options or len(args) > most or any(isinstance(arg, Tensor) for arg in args):
+        is_spelled_out = len(args) <= most and (not options or options.keys() == {"opts"})
+        if not is_spelled_out or any(isinstance(arg, Tensor) for arg in args):
             short_form: _Method = getattr(dist.ProcessGroup, method.__name__)
             return short_form(group, *args, **options)
-        return method(group, *args)
+        return method(group, *args, **options)
 
     return choose
 
@@ -73,7 +74,7 @@ class ProcessGroup(dist.ProcessGroup):
     """Where PyTorch versions name a method differently, it has each of the names."""
 
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._store = store
         self._meeting = Meeting(store, rank, size)
         self._comm = self._meeting.join(timeout)
@@ -321,8 +322,8 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _run(self, batch: Batch, opts: _Options) -> dist.Work:
         if batch is self._coalesced:
-            # As with NCCL, only the work that ends the coalescing stands for these calls.
-            return self._host.run(Batch(batch.name), blocks=False)
+            # As with NCCL, the only work is the one that ends the coalescing.
+            return cast(dist.Work, None)
         blocks = not getattr(opts, "asyncOp", True)
         if batch.device is not None and batch.device.type == "cuda":
             return self._attached(batch.device).run(batch, blocks)
