@@ -1,5 +1,6 @@
 //! The `ccl` command.
 
+mod plan;
 mod run;
 
 use std::io;
@@ -12,11 +13,13 @@ use clap::Parser;
 #[command(name = "ccl", version)]
 enum Command {
     Run(run::Args),
+    Plan(plan::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(args),
+        Command::Plan(args) => plan::main(args),
     };
     outcome.unwrap_or_else(|error| match error.downcast_ref().map(io::Error::kind) {
         // Whoever read our output, such as `head`, has had enough.

@@ -201,7 +201,8 @@ impl fmt::Debug for AlgorithmChoice {
     }
 }
 
-fn parse_collective(text: &str) -> Result<Collective, UnknownAlgorithm> {
+/// Reads a collective's name, ignoring case, `-` and `_`.
+pub fn parse_collective(text: &str) -> Result<Collective, UnknownAlgorithm> {
     let name = normalized(text);
     let all = Collective::ALL.iter().copied();
     all.clone()

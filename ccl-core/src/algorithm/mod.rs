@@ -19,7 +19,7 @@ mod topology;
 mod tree;
 mod tuning;
 
-pub use self::choice::{Algorithm, AlgorithmChoice, UnknownAlgorithm};
+pub use self::choice::{Algorithm, AlgorithmChoice, UnknownAlgorithm, parse_collective};
 pub use self::cost::Estimate;
 pub use self::planner::Planner;
 pub use self::topology::Topology;

@@ -236,7 +236,7 @@ impl Planner {
     }
 
     /// Why the model would rather not pick this algorithm, however fast it seems.
-    fn drawback(&self, call: &Call, estimate: &Estimate) -> Option<&'static str> {
+    pub fn drawback(&self, call: &Call, estimate: &Estimate) -> Option<&'static str> {
         if self.sends_too_much(call, estimate) {
             Some("too many bytes")
         } else {

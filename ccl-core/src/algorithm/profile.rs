@@ -96,9 +96,9 @@ impl Profile {
             (Reduce, Ring) => on.chain(ring::reduce, bytes),
 
             (Gather, Direct) => on.star(direct::gather, bytes, star),
-            (Gather, Tree) => on.tree_of_shares(tree::gather, bytes, root),
+            (Gather, Tree) if on.ranks > RADIX => on.tree_of_shares(tree::gather, bytes, root),
             (Scatter, Direct) => on.star(direct::scatter, bytes, star),
-            (Scatter, Tree) => on.tree_of_shares(tree::scatter, bytes, root),
+            (Scatter, Tree) if on.ranks > RADIX => on.tree_of_shares(tree::scatter, bytes, root),
             _ => return None,
         })
     }

@@ -71,6 +71,10 @@ fn packing_algorithms_are_right_up_to_64_ranks() {
     let packing = [(ReduceScatter, Halving), (AllToAll, Bruck), (Gather, Tree), (Scatter, Tree)];
     for ranks in (2..=64).step_by(if is_thorough() { 1 } else { 7 }) {
         for (collective, algorithm) in packing {
+            // A tree of one level would be the direct algorithm.
+            if algorithm == Tree && ranks <= 8 {
+                continue;
+            }
             let planner = forced(&Topology::uniform(ranks, 5), &tiny(2, 1), algorithm);
             for root in [0, ranks / 2, ranks - 1] {
                 let call = Call::new(collective, 3, DataType::F64).root(root);

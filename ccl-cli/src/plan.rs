@@ -1,0 +1,275 @@
+//! `ccl plan`: what the cost model predicts for a job that need not exist.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use ccl::parse;
+use ccl_core::algorithm::{LinkModel, Planner, Topology, Tuning, parse_collective};
+use ccl_core::call::{Call, Collective, MAX_RANKS};
+use ccl_core::element::{DataType, Op};
+use clap::ValueEnum;
+
+/// Predicts each algorithm's steps, bytes and time for a call, without running it
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example: ccl plan all_reduce --ranks 4096 --per-host 8 --bytes 1G --link 400G"
+)]
+pub struct Args {
+    /// all_reduce, reduce_scatter, all_gather, all_to_all, broadcast, reduce, gather, scatter or barrier
+    #[arg(value_parser = parse_collective)]
+    collective: Collective,
+    /// Ranks in all
+    #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(2..=MAX_RANKS as i64))]
+    ranks: u32,
+    /// Ranks on each host
+    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u32).range(1..))]
+    per_host: u32,
+    /// The larger of a rank's two buffers, as in the benchmarks' size column
+    #[arg(short, long, value_name = "SIZE", default_value = "32M", value_parser = parse::size)]
+    bytes: usize,
+    /// The element type
+    #[arg(short, long, default_value = "f32")]
+    datatype: DataType,
+    /// The operator
+    #[arg(short, long, default_value = "sum")]
+    op: Op,
+    /// The root's rank
+    #[arg(short, long, default_value_t = 0)]
+    root: usize,
+    /// Where the buffers are
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Device::Gpu)]
+    device: Device,
+    /// What joins the hosts
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Network::Rdma)]
+    network: Network,
+    /// A NIC's bits per second, such as 400G or 100Mbit [default: the network's]
+    #[arg(long, value_name = "RATE", value_parser = bits_per_second)]
+    link: Option<f64>,
+    /// The time from one host to another, such as 5us [default: the network's]
+    #[arg(long, value_name = "TIME", value_parser = parse::duration)]
+    latency: Option<Duration>,
+    /// NICs in each host [default: one for each GPU with RDMA, else 1]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    nics: Option<u32>,
+    /// Ranks that share a core
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    ranks_per_core: u32,
+    /// As with CCL_REPRODUCIBLE=1
+    #[arg(long)]
+    reproducible: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Device {
+    #[value(alias = "cuda", alias = "hip")]
+    Gpu,
+    #[value(alias = "cpu")]
+    Host,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Network {
+    #[value(alias = "ibverbs", alias = "roce", alias = "ib")]
+    Rdma,
+    Tcp,
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    write!(io::stdout(), "{}", report(&args)?)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Args {
+    fn call(&self) -> Result<Call> {
+        let (collective, ranks, root) = (self.collective, self.ranks as usize, self.root);
+        ensure!(!collective.counts_per_pair(), "{collective} has no algorithms to choose from");
+        ensure!(root < ranks, "--root {root} is not one of {ranks} ranks");
+        let call = |count| Call::new(collective, count, self.datatype).op(self.op).root(root);
+        let (inputs, outputs) = call(1).shares(call(1).root, ranks);
+        let unit = inputs.max(outputs) * self.datatype.size();
+        let count = self.bytes.checked_div(unit).unwrap_or(0);
+        ensure!(
+            count > 0 || unit == 0 || self.bytes == 0,
+            "--bytes {} is too little: this {collective} takes at least {unit}",
+            self.bytes
+        );
+        Ok(call(count))
+    }
+
+    fn tuning(&self) -> Tuning {
+        let near = match self.device {
+            Device::Gpu => LinkModel::GPU_PEER,
+            Device::Host => LinkModel::SHARED_MEMORY,
+        };
+        let mut far = match self.network {
+            Network::Rdma => LinkModel::RDMA,
+            Network::Tcp => LinkModel::TCP,
+        };
+        far.bytes_per_ns = self.link.map_or(far.bytes_per_ns, |bits| bits / 8e9);
+        far.latency_ns = self.latency.map_or(far.latency_ns, |time| time.as_nanos() as f64);
+        let has_rails = (self.device, self.network) == (Device::Gpu, Network::Rdma);
+        let nics = self.nics.unwrap_or(if has_rails { self.per_host.min(self.ranks) } else { 1 });
+        Tuning {
+            near,
+            far,
+            nics_per_host: nics as usize,
+            ranks_per_core: self.ranks_per_core as usize,
+            reproducible: self.reproducible,
+            ..Tuning::default()
+        }
+    }
+}
+
+fn report(args: &Args) -> Result<String> {
+    let call = args.call()?;
+    let topology = Arc::new(Topology::uniform(args.ranks as usize, args.per_host as usize));
+    let planner = Planner::new(0, topology.clone(), args.tuning());
+    let Tuning { near, far, nics_per_host, .. } = planner.tuning();
+
+    let hosts = match topology.hosts() {
+        1 => "1 host".to_owned(),
+        hosts => format!("{hosts} hosts"),
+    };
+    let mut lines = vec![
+        "A prediction from the cost model: nothing was run.".to_owned(),
+        format!("{call} on {} ranks, {hosts}", args.ranks),
+    ];
+    if args.per_host > 1 {
+        lines.push(format!("within a host: {} GB/s, {}", near.bytes_per_ns, time(near.latency_ns)));
+    }
+    if topology.hosts() > 1 {
+        let (rate, latency) = (far.bytes_per_ns * 8.0, time(far.latency_ns));
+        lines.push(format!("between hosts: {nics_per_host} x {rate} Gbit/s, {latency}"));
+    }
+    lines.push(String::new());
+
+    let row = |name: &str, cells: [&str; 6], note: &str| {
+        let cells = cells.map(|cell| format!("{cell:>12}")).concat();
+        format!("{name:13}{cells}  {note}").trim_end().to_owned()
+    };
+    lines.push(row("algorithm", ["steps", "peers", "in host", "network", "error", "time"], ""));
+    let (mut estimates, chosen) = (planner.estimates(&call), planner.algorithm(&call));
+    estimates.sort_by(|a, b| a.time_ns.total_cmp(&b.time_ns));
+    for it in &estimates {
+        let error = if call.collective.reduces() { format!("{:.1}", it.error) } else { "-".into() };
+        let (hops, peers) = (it.hops.to_string(), it.peers.to_string());
+        let cells = [hops, peers, size(it.near_bytes), size(it.far_bytes), error, time(it.time_ns)];
+        let note =
+            if chosen == Some(it.algorithm) { Some("chosen") } else { planner.drawback(&call, it) };
+        lines.push(row(
+            it.algorithm.name(),
+            cells.each_ref().map(String::as_str),
+            note.unwrap_or(""),
+        ));
+    }
+    Ok(lines.join("\n") + "\n" + LEGEND)
+}
+
+const LEGEND: &str = "
+steps             messages that must follow one another
+in host, network  bytes on the busiest rank's links, in one direction
+error             of a sum of 16- or 8-bit floats, as a multiple of rounding once
+";
+
+fn size(bytes: usize) -> String {
+    scaled(bytes as f64, 1024.0, &["B", "KiB", "MiB", "GiB", "TiB"])
+}
+
+fn time(nanos: f64) -> String {
+    scaled(nanos, 1000.0, &["ns", "us", "ms", "s"])
+}
+
+/// At least three significant digits, in the largest unit that leaves a whole part.
+fn scaled(value: f64, step: f64, units: &[&str]) -> String {
+    let power = (1..units.len()).take_while(|&power| value >= step.powi(power as i32)).count();
+    let value = value / step.powi(power as i32);
+    let decimals =
+        if power == 0 { 0 } else { usize::from(value < 100.0) + usize::from(value < 10.0) };
+    format!("{value:.decimals$} {}", units[power])
+}
+
+/// Units are powers of 1000, as on a NIC's label.
+fn bits_per_second(text: &str) -> Result<f64, String> {
+    let text = text.trim();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    // A capital B means bytes, but GbE is a kind of Ethernet.
+    let is_bytes = ["B", "B/s", "Bps"].iter().any(|suffix| unit.ends_with(suffix));
+    let unit = unit.to_ascii_lowercase();
+    let prefix = ["bit/s", "bits/s", "b/s", "bps", "bits", "bit", "be", "b", ""]
+        .iter()
+        .find_map(|suffix| unit.strip_suffix(suffix));
+    let power = ["k", "m", "g", "t"].iter().position(|&known| Some(known) == prefix);
+    let rate = power.zip(number.trim().parse::<f64>().ok()).map(|(power, number)| {
+        number * 1000_f64.powi(power as i32 + 1) * if is_bytes { 8.0 } else { 1.0 }
+    });
+    rate.filter(|rate| (1e3..=1e15).contains(rate))
+        .ok_or_else(|| "expected a rate with its unit, such as 400G, 25GbE or 100 Mbit/s".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Command {
+        #[command(flatten)]
+        args: Args,
+    }
+
+    fn plan(line: &str) -> Result<String> {
+        report(&Command::try_parse_from(format!("plan {line}").split(' '))?.args)
+    }
+
+    fn row<'a>(report: &'a str, algorithm: &str) -> Vec<&'a str> {
+        let line = report.lines().find(|line| line.starts_with(algorithm));
+        line.expect("the algorithm is listed").split_whitespace().collect()
+    }
+
+    #[test]
+    fn a_large_cluster_is_predicted() {
+        let report = plan("all_reduce --ranks 4096 --per-host 8 --bytes 1G --link 400G").unwrap();
+        assert!(report.starts_with("A prediction"), "{report}");
+        assert!(report.contains("8 x 400 Gbit/s"), "{report}");
+        assert_eq!(row(&report, "ring")[1..7], ["8190", "4", "2.00", "GiB", "2.00", "GiB"]);
+        assert_eq!(row(&report, "hierarchical")[5..7], ["256", "MiB"]);
+        assert_eq!(row(&report, "hierarchical").last(), Some(&"chosen"));
+    }
+
+    #[test]
+    fn sizes_are_those_of_the_whole_buffer() {
+        let report = plan("AllGather -n 4 -b 4M -d bf16").unwrap();
+        assert!(report.contains("all_gather(524288 x bf16) on 4 ranks, 1 host\n"), "{report}");
+        assert!(plan("barrier -n 4").unwrap().contains("barrier()"));
+    }
+
+    #[test]
+    fn bad_arguments_are_named() {
+        for (line, cause) in [
+            ("all_reduce -n 16385", "16385"),
+            ("all_reduce -n 4 --per-host 0", "--per-host"),
+            ("all_reduce -n 4 --link 400", "with its unit"),
+            ("allreduc -n 4", "unknown collective"),
+            ("sendrecv -n 4", "no algorithms"),
+            ("reduce -n 4 --root 4", "--root 4"),
+            ("all_to_all -n 64 -b 8", "at least 256"),
+        ] {
+            let error = plan(line).unwrap_err().to_string();
+            assert!(error.contains(cause), "{line}: {error}");
+        }
+    }
+
+    #[test]
+    fn rates_are_read_as_people_write_them() {
+        for text in ["400G", "400g", "400 Gb/s", "400Gbps", "400GbE", "0.4Tbit", "50GB/s"] {
+            assert_eq!(bits_per_second(text), Ok(400e9), "{text}");
+        }
+        for text in ["", "G", "0G", "-1G", "infG", "4 furlongs"] {
+            assert!(bits_per_second(text).is_err(), "{text}");
+        }
+    }
+}
