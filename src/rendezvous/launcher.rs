@@ -61,8 +61,11 @@ const LAUNCHERS: [Launcher; 4] = [
 
 impl Launch {
     pub fn detect(env: &Environment) -> Result<Self> {
+        let present =
+            LAUNCHERS.iter().filter_map(|launcher| Some((launcher, env.first(launcher.signs)?)));
+        // Job scripts often export WORLD_SIZE, and leave the rank to srun or mpirun.
         let Some((launcher, (sign, value))) =
-            LAUNCHERS.iter().find_map(|launcher| Some((launcher, env.first(launcher.signs)?)))
+            present.min_by_key(|(launcher, _)| env.get(launcher.rank).is_none())
         else {
             return Ok(Self::alone());
         };
@@ -162,6 +165,8 @@ mod tests {
         assert_eq!(place(""), (0, 1, "this host".into()));
         assert_eq!(place("SLURM_PROCID=0 SLURM_NTASKS=8"), (0, 1, "this host".into()));
         assert!(matches!(place(STEP), (3, 4, venue) if venue.starts_with("gpu08:2")));
+        let exported = format!("{STEP} WORLD_SIZE=4 MASTER_ADDR=gpu08 MASTER_PORT=29500");
+        assert_eq!(place(&exported), (3, 4, "gpu08:29500".into()));
         let torchrun = format!("{STEP} RANK=1 WORLD_SIZE=2 MASTER_ADDR=fd00::1 MASTER_PORT=29500");
         assert_eq!(place(&torchrun), (1, 2, "[fd00::1]:29500".into()));
         assert_ne!(
@@ -175,6 +180,7 @@ mod tests {
     fn errors_name_the_variable() {
         for (variables, expected) in [
             ("RANK=1", "RANK=\"1\": WORLD_SIZE must be set too"),
+            ("WORLD_SIZE=2", "WORLD_SIZE=\"2\": RANK must be set too"),
             ("RANK=2 WORLD_SIZE=2", "RANK=\"2\": a rank must be below the world size, 2"),
             ("RANK=0 WORLD_SIZE=16385", "WORLD_SIZE=\"16385\": expected 1 to 16384"),
             ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=x", "MASTER_PORT=\"x\""),
