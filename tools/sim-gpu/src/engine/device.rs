@@ -39,6 +39,8 @@ pub enum Status {
 /// Everything on the device is waiting.
 pub struct Stall {
     pub since: Instant,
+    /// When the device last found it so.
+    pub confirmed: Instant,
     /// Whether the wait could end with no help from this process.
     pub may_end_alone: bool,
     pub waiters: Vec<String>,
@@ -213,6 +215,7 @@ impl Runner {
         };
         Stall {
             since,
+            confirmed: Instant::now(),
             may_end_alone: blocks().any(Block::wakes_itself)
                 || self.jobs.iter().any(|job| job.watches_shared_memory),
             waiters: self.jobs.iter().filter_map(describe).collect(),

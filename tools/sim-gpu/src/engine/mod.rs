@@ -15,9 +15,10 @@ mod watchdog;
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{Deref, DerefMut};
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
-use std::thread;
+use std::{process, thread};
 
 pub use capture::{CaptureMode, CaptureStatus, exchange_capture_mode};
 pub use context::{current_context, pop_context};
@@ -93,6 +94,8 @@ fn call_back(job: impl FnOnce() + Send + 'static) {
 }
 
 fn spawn(name: &str, body: impl FnOnce() + Send + 'static) {
+    // Calls would wait for ever on a thread that died.
+    let body = || panic::catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| process::abort());
     thread::Builder::new()
         .name(name.to_owned())
         .spawn(body)

@@ -5,9 +5,10 @@
 //! stall is left alone, with a warning if it holds up something that did not ask to wait for it.
 
 use std::sync::Once;
+use std::time::Instant;
 use std::{fs, thread};
 
-use super::device::Status;
+use super::device::{Device, Status};
 use super::queue::Task;
 use super::{STATE, State, spawn};
 use crate::config::config;
@@ -35,6 +36,7 @@ fn watch() {
     /// One look at the threads is not a snapshot, so several in a row must agree.
     const LOOKS: u32 = 3;
     let (mut finished, mut hopeless_looks, mut stalled_looks) = (0, 0, 0);
+    let mut last_look = Instant::now();
     loop {
         thread::sleep(config().patience / 8);
         let stalled = lock(&STATE).stall();
@@ -44,6 +46,12 @@ fn watch() {
             (finished, hopeless_looks, stalled_looks) = (state.finished, 0, 0);
             continue;
         }
+        // A device that has had no CPU since the last look may not have seen what would end its wait.
+        let is_stale = |device: &Device| matches!(&device.status, Status::Stalled(stall) if stall.confirmed < last_look);
+        if asleep && state.devices.iter().any(is_stale) {
+            continue;
+        }
+        last_look = Instant::now();
         stalled_looks += 1;
         hopeless_looks = if asleep { hopeless_looks + 1 } else { 0 };
         if hopeless_looks == LOOKS {

@@ -147,6 +147,24 @@ fn a_long_wait_for_a_thread_that_is_awake_is_no_deadlock() {
 }
 
 #[test]
+fn a_hazard_that_may_resolve_itself_gets_a_warning() {
+    reports(
+        &[IMPATIENT],
+        &["possible deadlock, still waiting", "freeing device memory waits"],
+        || {
+            let gpu = Gpu::new(0);
+            let (kernel, flag, unrelated) = (gpu.kernel(WAIT), Flag::new(), gpu.upload(&[0u8]));
+            launch(&gpu.stream, &kernel, 1, 1, [flag.address(), 0]);
+            thread::spawn(move || {
+                thread::sleep(4 * LONG);
+                flag.set();
+            });
+            cu!(cuMemFree_v2(unrelated));
+        },
+    );
+}
+
+#[test]
 fn a_kernel_that_watches_the_clock_is_no_deadlock() {
     ccl_sim_gpu::test(&[IMPATIENT], || {
         let gpu = Gpu::new(0);
