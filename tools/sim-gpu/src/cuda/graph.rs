@@ -110,7 +110,9 @@ api! {
         update_capture(call, stream, nodes.array(count)?.to_vec(), flags)
     }
 
-    fn cuStreamUpdateCaptureDependencies_v2(&call, stream: Handle, nodes: In<Handle>, _edges: usize, count: usize, flags: u32) {
+    fn cuStreamUpdateCaptureDependencies_v2(
+        &call, stream: Handle, nodes: In<Handle>, _edges: usize, count: usize, flags: u32
+    ) {
         update_capture(call, stream, nodes.array(count)?.to_vec(), flags)
     }
 
@@ -145,7 +147,9 @@ api! {
         node.set(add(call, graph, after.array(count)?, Action::Work(work))?)
     }
 
-    fn cuGraphAddHostNode(&call, node: Out<Handle>, graph: Handle, after: In<Handle>, count: usize, host: In<HostCall>) {
+    fn cuGraphAddHostNode(
+        &call, node: Out<Handle>, graph: Handle, after: In<Handle>, count: usize, host: In<HostCall>
+    ) {
         let work = host_work(host.get()?.function, host.get()?.data)?;
         node.set(add(call, graph, after.array(count)?, Action::Work(work))?)
     }
@@ -171,11 +175,15 @@ api! {
         node.set(add(call, graph, after.array(count)?, Action::Work(work))?)
     }
 
-    fn cuGraphAddEventRecordNode(&call, node: Out<Handle>, graph: Handle, after: In<Handle>, count: usize, event: Handle) {
+    fn cuGraphAddEventRecordNode(
+        &call, node: Out<Handle>, graph: Handle, after: In<Handle>, count: usize, event: Handle
+    ) {
         node.set(add(call, graph, after.array(count)?, Action::Record(event))?)
     }
 
-    fn cuGraphAddEventWaitNode(&call, node: Out<Handle>, graph: Handle, after: In<Handle>, count: usize, event: Handle) {
+    fn cuGraphAddEventWaitNode(
+        &call, node: Out<Handle>, graph: Handle, after: In<Handle>, count: usize, event: Handle
+    ) {
         node.set(add(call, graph, after.array(count)?, Action::Wait(event))?)
     }
 

@@ -97,7 +97,9 @@ api! {
         Ok(())
     }
 
-    fn cuOccupancyMaxActiveBlocksPerMultiprocessor(&call, blocks: Out<i32>, function: Handle, threads: u32, shared: usize) {
+    fn cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        &call, blocks: Out<i32>, function: Handle, threads: u32, shared: usize
+    ) {
         let (_, kernel, dynamic_shared_limit) = call.function(function)?;
         blocks.set((threads <= kernel.max_threads.min(1024) && shared <= *dynamic_shared_limit).into())
     }
