@@ -29,7 +29,7 @@ fn set_link(state: &str) {
 #[test]
 #[ignore = "needs the RoCE lab"]
 fn a_large_exchange_needs_few_packets_beyond_its_payload() {
-    const BYTES: usize = 32 << 20;
+    const BYTES: usize = 16 << 20;
     let comm = join();
     let peer = 1 - comm.rank();
     let (mut input, mut output) =
