@@ -9,7 +9,10 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 use std::{env, fs, io, thread};
 
-use ccl_core::transport::{Descriptor, Geometry, Link, LinkRequest, Transport, Wire};
+use ccl_core::transport::{
+    Descriptor, DeviceMemory, DeviceRings, Geometry, Link, LinkRequest, Memory, Ring, Span,
+    Transport, Wire,
+};
 use ccl_transport_ibverbs::{Ibverbs, Settings};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
@@ -48,10 +51,43 @@ fn barrier() {
 }
 
 fn open(forced: bool, variables: &[(&str, &str)]) -> io::Result<Link> {
+    open_for(None, forced, variables)
+}
+
+fn open_for(gpu: Option<&Gpu>, forced: bool, variables: &[(&str, &str)]) -> io::Result<Link> {
     let lookup = |name: &str| variables.iter().find(|(n, _)| *n == name).map(|(_, v)| (*v).into());
     let transport = Ibverbs::new(Settings::from_lookup(lookup).unwrap(), forced).unwrap();
-    transport
-        .open(&LinkRequest::new("the peer", *RANK == 0, Geometry::new(8, SLOT_BYTES)), connect())
+    let mut request = LinkRequest::new("the peer", *RANK == 0, Geometry::new(8, SLOT_BYTES));
+    request.device = gpu.map(|gpu| gpu as &dyn DeviceRings);
+    transport.open(&request, connect())
+}
+
+/// Its memory has no dma-buf and registers by address, as under a peer-memory module.
+struct Gpu;
+
+impl DeviceRings for Gpu {
+    fn pci_address(&self) -> &str {
+        "0000:ff:00.0"
+    }
+
+    fn pinned_ring(&self, geometry: Geometry) -> io::Result<Ring> {
+        let span = |len| Memory::private(len).map(Span::whole);
+        let (control, slots) = (span(geometry.control_bytes())?, span(geometry.payload_bytes())?);
+        Ok(Ring::for_device(control, slots, geometry))
+    }
+
+    fn device_ring(&self, geometry: Geometry) -> io::Result<Ring> {
+        let (ring, mut gpu) = (self.pinned_ring(geometry)?, DeviceMemory::default());
+        gpu.needs_flush = true;
+        let slots = ring.payload().clone();
+        // SAFETY: the span keeps its memory alive.
+        let slots = unsafe { Memory::foreign(slots.address(), slots.len(), Some(gpu), slots) };
+        Ok(Ring::for_device(ring.control().clone(), Span::whole(slots), geometry))
+    }
+}
+
+fn is_on_gpu(link: &Link) -> bool {
+    link.incoming.payload().memory().device().is_some()
 }
 
 /// Runs a command on one rank.
@@ -187,7 +223,9 @@ fn a_path_that_passes_nothing_fails_by_name_or_falls_back() {
     for part in ["does not reach the peer", "rxe1:1 GID 1 (10.77.1.", "traffic class 106"] {
         assert!(error.contains(part), "{error}");
     }
-    Run::new(open(false, &variables).unwrap(), mixed(5, 10, SLOT_BYTES)).finish();
+    let link = open_for(Some(&Gpu), false, &variables).unwrap();
+    assert!(!is_on_gpu(&link));
+    Run::new(link, mixed(5, 10, SLOT_BYTES)).finish();
     on(1, "tc qdisc del dev eth1 root");
 }
 
@@ -205,5 +243,15 @@ fn a_low_memlock_limit_is_reported_with_its_cure() {
     let error = outcome.err().unwrap().to_string();
     for part in ["locked memory is 64 KiB", "needs at least", "ulimit -l unlimited"] {
         assert!(error.contains(part), "{error}");
+    }
+}
+
+#[test]
+#[ignore = "needs the RoCE lab"]
+fn gpu_slots_are_used_and_flushed_unless_an_end_forbids_it() {
+    for levels in [["PXB", "PXB"], ["LOC", "PXB"]] {
+        let link = open_for(Some(&Gpu), true, &[("NCCL_NET_GDR_LEVEL", levels[*RANK])]).unwrap();
+        assert_eq!(is_on_gpu(&link), levels[*RANK] != "LOC");
+        Run::new(link, mixed(6, 15, SLOT_BYTES)).finish();
     }
 }

@@ -6,13 +6,11 @@ need_apt qemu-system-x86 busybox-static kmod iproute2 xz-utils ibverbs-providers
 share=$(mktemp -d -t ccl-lab.XXXXXX)
 trap 'rm -rf "$share"' EXIT
 
-# build_test NAME CARGO-ARGUMENT...: builds one test program, which guests find as $LAB_SHARE/NAME.
-build_test() {
-    local name=$1 program
-    shift
-    program=$(cargo test --no-run --message-format json-render-diagnostics "$@" |
-        sed -n 's/.*"kind":\["test"\].*"executable":"\([^"]*\)".*/\1/p')
-    ln -s "$program" "$share/$name"
+# share_test AS NAME [CARGO_OPTION...]: builds a test program, which guests find as $LAB_SHARE/AS.
+share_test() {
+    local program
+    program=$(test_program "${@:2}")
+    ln -s "$program" "$share/$1"
 }
 
 # lab OPTION... -- COMMAND...
