@@ -13,4 +13,4 @@ mod transport;
 mod verbs;
 
 pub use self::settings::{SettingError, Settings};
-pub use self::transport::{Ibverbs, Unavailable};
+pub use self::transport::{Ibverbs, Unavailable, gpu_paths};

@@ -1,6 +1,6 @@
 //! Opens links: agrees on ports with the peer, places the rings, and waits for the probes.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -22,6 +22,15 @@ use crate::verbs::VerbsNic;
 /// The longest message that every NIC accepts.
 const MAX_SLOT_BYTES: usize = 1 << 30;
 
+/// Each is logged once, since every link would say the same.
+static GPU_PATHS: Mutex<BTreeSet<(bool, String)>> = Mutex::new(BTreeSet::new());
+
+/// How this process's GPUs have reached its NICs: whether by GPUDirect, and in words.
+#[doc(hidden)]
+pub fn gpu_paths() -> Vec<(bool, String)> {
+    GPU_PATHS.lock().iter().cloned().collect()
+}
+
 /// Why this host cannot use RDMA.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
@@ -33,8 +42,6 @@ pub struct Ibverbs {
     settings: Settings,
     forced: bool,
     sysfs: Sysfs,
-    /// What has been logged about GPUs, since every link would say the same.
-    said: Mutex<HashSet<String>>,
 }
 
 struct Adapter {
@@ -79,7 +86,7 @@ impl Ibverbs {
         for failure in failures {
             tracing::info!("an RDMA port is left unused: {failure}");
         }
-        Ok(Self { adapters, settings, forced, sysfs, said: Mutex::default() })
+        Ok(Self { adapters, settings, forced, sysfs })
     }
 
     fn hello(&self, request: &LinkRequest<'_>) -> Hello {
@@ -117,7 +124,7 @@ impl Ibverbs {
                 )
             }
         };
-        if self.said.lock().insert(news.clone()) {
+        if GPU_PATHS.lock().insert((direct.is_ok(), news.clone())) {
             tracing::info!("{news}");
         }
         direct.or_else(|_| host_rings(request))
