@@ -27,7 +27,8 @@ impl fmt::Display for Peer {
 /// Why a call failed.
 ///
 /// After an error for which [`is_usage`](Self::is_usage) holds, nothing was sent and the communicator
-/// is as it was. After any other, the communicator has failed, and every later call gives that error.
+/// is as it was. After any other from a collective, a send or a receive, the communicator has failed,
+/// and every later call gives that error.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages say what the fields are")]
@@ -86,6 +87,16 @@ pub enum Error {
     #[non_exhaustive]
     Aborted { peer: Peer },
 
+    /// A rank revoked the communicator, or began to shrink it.
+    #[error("{peer} revoked the communicator")]
+    #[non_exhaustive]
+    Revoked { peer: Peer },
+
+    /// Another rank's operating system, GPU or driver failed it.
+    #[error("{peer} failed: {reason}")]
+    #[non_exhaustive]
+    Failed { peer: Peer, reason: String },
+
     /// By the timeout, these ranks gave no sign of life: they are frozen or cut off.
     #[error("{} {} unresponsive: {call} has waited {waited:.1?}", list(peers), if peers.len() == 1 { "is" } else { "are" })]
     #[non_exhaustive]
@@ -111,6 +122,16 @@ pub enum Error {
     #[non_exhaustive]
     Link { peers: [Peer; 2], reason: String },
 
+    /// The other ranks have shrunk the communicator without this one.
+    #[error("the other ranks have carried on without {peer}")]
+    #[non_exhaustive]
+    Excluded { peer: Peer },
+
+    /// Too few ranks joined a shrink by the timeout to be sure that the rest do not carry on as well.
+    #[error("cannot shrink without a majority; not heard from: {}", if silent.is_empty() { "ranks that were left out meanwhile".into() } else { list(silent) })]
+    #[non_exhaustive]
+    NoMajority { silent: Vec<Peer> },
+
     /// The operating system refused something.
     #[error("cannot {action}: {reason}")]
     #[non_exhaustive]
@@ -131,10 +152,15 @@ impl Error {
             Self::Died { peer }
             | Self::Left { peer, .. }
             | Self::Aborted { peer }
+            | Self::Revoked { peer }
+            | Self::Failed { peer, .. }
+            | Self::Excluded { peer }
             | Self::Timeout { peer, .. } => {
                 vec![peer.rank]
             }
-            Self::Unresponsive { peers, .. } | Self::Absent { peers, .. } => of(peers),
+            Self::Unresponsive { peers, .. }
+            | Self::Absent { peers, .. }
+            | Self::NoMajority { silent: peers } => of(peers),
             Self::Incompatible { peers, .. } | Self::Mismatch { peers, .. } => of(peers),
             Self::Link { peers: [_, peer], .. } => vec![peer.rank],
             _ => Vec::new(),

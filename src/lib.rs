@@ -32,7 +32,7 @@ pub use ccl_core::call::{Collective, MAX_RANKS};
 pub use ccl_core::element::{DataType, Element, F8E4M3, F8E5M2, Op, bf16, f16};
 
 pub use self::buffer::{Buffer, BufferMut, OwnedBuffers};
-pub use self::communicator::{Communicator, Group, Pending};
+pub use self::communicator::{Communicator, Group, Pending, Survivors};
 pub use self::error::{Error, Peer, Result};
 pub use self::rendezvous::{Store, UniqueId};
 #[doc(hidden)]

@@ -1,21 +1,23 @@
 //! A communicator's parts, and their life from assembly to closing.
 
-use std::sync::Arc;
+use std::io::{self, ErrorKind};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use ccl_core::algorithm::{Planner, Topology};
 use ccl_core::plan::Route;
 use parking_lot::Mutex;
 
+use super::process::Process;
 use super::request::{Place, Request};
-use super::tuning;
+use super::shrink::History;
+use super::{Lineage, Membership, tuning};
 use crate::control::{self, ControlThread, Health};
 use crate::device::Device;
 use crate::engine::{self, Engine, Progress, Tickets, Work};
 use crate::links::{Peers, Traffic, Transports};
 use crate::log::Log;
-use crate::net::{Admitted, Gate, Purpose};
-use crate::rendezvous::Roster;
+use crate::net::{Admitted, Presence, Purpose};
 use crate::shared::locate;
 use crate::{Error, Options, Result};
 
@@ -23,21 +25,6 @@ use crate::{Error, Options, Result};
 const GRACE: Duration = Duration::from_millis(400);
 /// How often a rank that waits for its neighbours looks whether they are still alive.
 const KNOCK_EVERY: Duration = Duration::from_millis(300);
-
-/// What a communicator shares with those that descend from it.
-pub(crate) struct Lineage {
-    pub options: Options,
-    pub gate: Gate,
-    pub transports: Transports,
-}
-
-/// A place in a communicator that all its ranks have agreed on.
-pub(crate) struct Membership {
-    pub lineage: Arc<Lineage>,
-    pub id: u64,
-    pub rank: usize,
-    pub roster: Arc<Roster>,
-}
 
 pub(crate) struct Core {
     pub place: Place,
@@ -51,18 +38,21 @@ pub(crate) struct Core {
     pub device: Device,
     transfers: Arc<Engine>,
     progress: Arc<Progress>,
-    control: Arc<ControlThread>,
+    pub(super) control: Arc<ControlThread>,
+    pub(super) shrinks: Mutex<History>,
+    /// The communicator that a shrink of this one is trying, which an abort must reach too.
+    heir: Mutex<Weak<Core>>,
     /// `None` once closed.
     lineage: Mutex<Option<Arc<Lineage>>>,
     /// A forked child has a copy of all this, but none of the threads.
-    process: u32,
+    process: Process,
 }
 
 impl Core {
-    pub fn new(Membership { lineage, id, rank, roster }: Membership) -> std::io::Result<Self> {
+    pub fn new(Membership { lineage, id, rank, roster }: Membership) -> io::Result<Self> {
         let (options, transports) = (lineage.options.clone(), lineage.transports.clone());
         let log = Log::new(options.log, rank);
-        let health = Arc::new(Health::new(rank, roster.clone(), options.timeout, log.clone())?);
+        let health = Arc::new(Health::new(rank, roster.clone(), options.timeout, log.clone()));
         let secret = lineage.gate.secret().clone();
         let peers =
             Arc::new(Peers::new(id, rank, roster.clone(), health.clone(), options.timeout, secret));
@@ -87,13 +77,7 @@ impl Core {
             .inspect_err(|_| control.stop())?;
 
         let (gate_peers, gate_control) = (peers.clone(), control.clone());
-        lineage.gate.subscribe(id, move |Admitted { socket, rank, purpose }| match purpose {
-            Purpose::Control => gate_control.add(rank, socket),
-            Purpose::Link { traffic, channel } => {
-                gate_peers.accept(traffic, Route { peer: rank, channel }, socket)
-            }
-            _ => {}
-        });
+        lineage.gate.subscribe(id, move |admitted| serve(&gate_peers, &gate_control, admitted));
         Ok(Self {
             place: Place { rank, size: roster.size() },
             options,
@@ -107,7 +91,9 @@ impl Core {
             progress,
             control,
             lineage: Mutex::new(Some(lineage)),
-            process: std::process::id(),
+            process: Process::current(),
+            shrinks: Mutex::default(),
+            heir: Mutex::default(),
         })
     }
 
@@ -115,27 +101,39 @@ impl Core {
     pub fn connect(&self) -> Result<()> {
         let Place { rank, size } = self.place;
         let deadline = Instant::now() + self.options.timeout;
-        let unreachable = |peer: usize, error: std::io::Error| {
-            let peers = [rank, peer].map(|rank| self.peers.roster.peer(rank));
-            self.health.fail(Error::Link { peers, reason: format!("{error}, during start-up") })
-        };
         for peer in control::dialed_by(rank, size) {
-            let wire = self
-                .peers
-                .dial(peer, Purpose::Control, false, deadline)
-                .map_err(|error| unreachable(peer, error))?;
-            self.control.add(peer, wire.into_socket());
+            let wire = self.peers.dial(peer, Purpose::Control, false, deadline);
+            self.control.add(peer, wire.map_err(|error| self.lost(peer, &error))?.into_socket());
         }
         while let [first, ..] = self.control.missing_after(KNOCK_EVERY)[..] {
             self.health.check()?;
+            let knock = self.peers.dial(first, Purpose::Knock, false, deadline);
+            let error = match knock.and_then(|mut wire| wire.receive()) {
+                Ok(Presence::Expected) => continue,
+                Ok(Presence::Failed(error)) => return Err(self.health.fail(error)),
+                Ok(Presence::Closed) => io::Error::other("it has given up"),
+                Err(error) => error,
+            };
             // It may have dialed us and left again just now.
-            if let Err(error) = self.peers.dial(first, Purpose::Knock, false, deadline)
-                && self.control.missing_after(KNOCK_EVERY).contains(&first)
-            {
-                return Err(unreachable(first, error));
+            if self.control.missing_after(KNOCK_EVERY).contains(&first) {
+                return Err(self.lost(first, &error));
             }
         }
         Ok(())
+    }
+
+    /// Fails the communicator because a neighbour did not join its control plane.
+    fn lost(&self, peer: usize, error: &io::Error) -> Error {
+        const CALL: &str = "start-up";
+        let [own, other] = [self.place.rank, peer].map(|rank| self.peers.roster.peer(rank));
+        let symptom = match error.kind() {
+            ErrorKind::TimedOut => {
+                let waited = self.options.timeout;
+                Error::Unresponsive { peers: vec![other], call: CALL.into(), waited }
+            }
+            _ => Error::Link { peers: [own, other], reason: format!("{error}, during {CALL}") },
+        };
+        self.health.suspect(peer, symptom, CALL)
     }
 
     pub fn lineage(&self) -> Result<Arc<Lineage>> {
@@ -153,6 +151,7 @@ impl Core {
         request: Request<'_>,
         runs_now: bool,
     ) -> Result<(&Arc<Engine>, Tickets)> {
+        self.check_process()?;
         match request {
             Request::Collective { call, input, output, in_place, uneven } => {
                 let (input, output) =
@@ -188,15 +187,60 @@ impl Core {
     }
 
     pub fn abort(&self) {
-        if self.process == std::process::id() {
+        if self.process.is_current() {
             self.health.fail(self.aborted());
             self.release();
         }
     }
 
+    pub fn revoke(&self) {
+        if self.process.is_current() {
+            self.health.fail(Error::Revoked { peer: self.peers.roster.peer(self.place.rank) });
+            self.end_calls();
+        }
+    }
+
+    /// Returns once no call on host buffers is in flight. The communicator must have failed.
+    pub(super) fn end_calls(&self) {
+        self.collectives.stop();
+        self.transfers.stop();
+    }
+
+    /// The last collective that has completed here.
+    pub(super) fn completed(&self) -> u64 {
+        self.collectives.completed()
+    }
+
+    /// Makes an abort of this communicator, past or future, fail `heir` too.
+    pub(super) fn adopt(&self, heir: &Arc<Core>) {
+        *self.heir.lock() = Arc::downgrade(heir);
+        if self.lineage().is_err() {
+            heir.abort();
+        }
+    }
+
+    pub(super) fn disown(&self) {
+        *self.heir.lock() = Weak::new();
+    }
+
+    /// A forked child maps its parent's rings, and a call of its own would corrupt them.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        match self.process.is_current() {
+            true => Ok(()),
+            false => {
+                Err(Error::Argument("a forked child cannot use its parent's communicator".into()))
+            }
+        }
+    }
+
     /// Leaves in good order, or aborts if calls are still in flight after a moment's grace.
-    pub fn leave(&self) {
-        if self.process != std::process::id() || self.lineage.lock().is_none() {
+    pub fn leave(self: &Arc<Self>) {
+        if !self.process.is_current() {
+            // Dropping the parts would join threads that were not copied, and undo the parent's links.
+            return std::mem::forget(self.clone());
+        }
+        if self.lineage.lock().is_none() {
             return;
         }
         let deadline = Instant::now() + GRACE;
@@ -219,11 +263,30 @@ impl Core {
         let Some(lineage) = lineage.take() else { return };
         self.control.stop();
         self.health.close(self.aborted());
-        lineage.gate.unsubscribe(self.peers.id);
+        lineage.gate.unsubscribe(self.peers.id, self.health.ballot());
+        if let Some(heir) = self.heir.lock().upgrade() {
+            heir.health.fail(heir.aborted());
+        }
         self.peers.finish_accepting();
         self.device.close();
         self.progress.stop();
-        self.collectives.stop();
-        self.transfers.stop();
+        self.end_calls();
+    }
+}
+
+/// Hands a connection to the part that it is for. It runs on the gate's thread.
+fn serve(peers: &Peers, control: &ControlThread, admitted: Admitted) {
+    let rank = admitted.rank;
+    match admitted.purpose {
+        Purpose::Control => control.add(rank, admitted.socket),
+        Purpose::Link { traffic, channel } => {
+            peers.accept(traffic, Route { peer: rank, channel }, admitted.socket);
+        }
+        Purpose::Knock => {
+            admitted
+                .reply(&peers.health.announcement().map_or(Presence::Expected, Presence::Failed));
+        }
+        Purpose::Canvass(attempt) => admitted.reply(&peers.health.ballot().answer(attempt, rank)),
+        Purpose::Foreign { .. } | Purpose::Join(_) | Purpose::Follow => {}
     }
 }

@@ -1,10 +1,15 @@
 //! The communicator: making one, asking about it, and ending it.
 
 mod blocking;
+mod canvass;
 mod core;
 mod exit;
 mod group;
+mod grow;
+mod lineage;
+mod process;
 mod request;
+mod shrink;
 mod split;
 mod started;
 mod tuning;
@@ -12,9 +17,11 @@ mod tuning;
 use std::fmt;
 use std::sync::Arc;
 
-pub(crate) use self::core::{Core, Lineage, Membership};
+pub(crate) use self::core::Core;
 pub use self::group::Group;
+pub(crate) use self::lineage::{Lineage, Membership};
 pub(crate) use self::request::Request;
+pub use self::shrink::Survivors;
 pub use self::started::Pending;
 use crate::{Element, Error, Options, Peer, Result, SharedBuffer, Store, TransportKind, UniqueId};
 
@@ -49,18 +56,22 @@ impl Communicator {
     }
 
     pub(crate) fn assemble(membership: Membership) -> Result<Self> {
-        let core = Arc::new(Core::new(membership).map_err(Error::system("set up a communicator"))?);
-        let comm = Self { core };
-        comm.core.connect()?;
-        exit::watch(&comm.core);
+        let comm = Self::unconnected(membership)?;
+        comm.connect().map(|()| comm)
+    }
 
-        let _log = comm.core.health.log.enter();
-        let (size, hosts) = (comm.size(), comm.core.peers.roster.host_count());
-        tracing::info!(
-            "joined as {} of {size} ranks on {hosts} hosts",
-            comm.core.peers.roster.peer(comm.rank())
-        );
-        Ok(comm)
+    fn unconnected(membership: Membership) -> Result<Self> {
+        let core = Arc::new(Core::new(membership).map_err(Error::system("set up a communicator"))?);
+        exit::watch(&core);
+        Ok(Self { core })
+    }
+
+    fn connect(&self) -> Result<()> {
+        self.core.connect()?;
+        let (_log, roster) = (self.core.health.log.enter(), &self.core.peers.roster);
+        let (own, size, hosts) = (roster.peer(self.rank()), roster.size(), roster.host_count());
+        tracing::info!("joined as {own} of {size} ranks on {hosts} hosts");
+        Ok(())
     }
 
     /// This rank's number, from 0.

@@ -1,8 +1,7 @@
 //! A communicator's state of health, as all its threads share it.
 
-use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use ccl_core::call::Signature;
@@ -11,6 +10,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::machine::{Machine, Vigil};
 use super::recorder::Recorder;
+use super::shrink::{Attempt, Ballot, Decision, Standing};
 use crate::log::Log;
 use crate::net::Waker;
 use crate::rendezvous::Roster;
@@ -18,6 +18,8 @@ use crate::{Error, Result};
 
 /// A broken link is usually a symptom. This is how long the news of its cause may take.
 const CAUSE_TIME: Duration = Duration::from_millis(700);
+/// If none has come by this time, a roll call shows whether the peer has merely left.
+const ASK_TIME: Duration = Duration::from_millis(200);
 /// How many of the flight recorder's calls are printed on failure.
 const PRINTED_CALLS: u64 = 8;
 
@@ -28,8 +30,8 @@ pub(crate) struct Health {
     pub log: Log,
     /// Set once there is a failure. It also cancels every wait on a socket.
     pub failed: Arc<AtomicBool>,
-    /// Wakes the control thread.
-    pub(super) waker: Waker,
+    /// Wakes the control thread, for as long as there is one.
+    pub(super) waker: OnceLock<Weak<Waker>>,
     rank: usize,
     roster: Arc<Roster>,
     started: Instant,
@@ -39,20 +41,20 @@ pub(crate) struct Health {
 }
 
 impl Health {
-    pub fn new(rank: usize, roster: Arc<Roster>, timeout: Duration, log: Log) -> io::Result<Self> {
+    pub fn new(rank: usize, roster: Arc<Roster>, timeout: Duration, log: Log) -> Self {
         let recorder = Arc::new(Recorder::new());
-        Ok(Self {
+        Self {
             machine: Mutex::new(Machine::new(rank, roster.clone(), timeout, recorder.clone())),
             recorder,
             log,
             failed: Arc::default(),
-            waker: Waker::new()?,
+            waker: OnceLock::new(),
             rank,
             roster,
             started: Instant::now(),
             changed: Condvar::new(),
             hooks: Mutex::default(),
-        })
+        }
     }
 
     /// The control plane's clock.
@@ -95,21 +97,30 @@ impl Health {
                 self.fail(error)
             }
             Fault::Link { peer, error } => {
-                let mut machine = self.machine.lock();
-                let is_unexplained =
-                    |machine: &mut Machine| machine.failure().is_none() && !machine.has_left(peer);
-                self.changed.wait_while_for(&mut machine, is_unexplained, CAUSE_TIME);
-                let error = match machine.has_left(peer) {
-                    true => Error::Left { peer: self.roster.peer(peer), call: call.to_string() },
-                    false => {
-                        let peers = [self.rank, peer].map(|rank| self.roster.peer(rank));
-                        Error::Link { peers, reason: format!("{error}, in {call}") }
-                    }
-                };
-                drop(machine);
-                self.fail(error)
+                let peers = [self.rank, peer].map(|rank| self.roster.peer(rank));
+                let error = Error::Link { peers, reason: format!("{error}, in {call}") };
+                self.suspect(peer, error, &call.to_string())
             }
         }
+    }
+
+    /// Fails the communicator because `peer` cannot be reached for `call`: with `symptom`, unless a cause
+    /// comes to light.
+    pub fn suspect(&self, peer: usize, symptom: Error, call: &str) -> Error {
+        let is_unexplained_after = |limit| {
+            let is_unexplained =
+                |machine: &mut Machine| machine.failure().is_none() && !machine.has_left(peer);
+            self.changed.wait_while_for(&mut self.machine.lock(), is_unexplained, limit).timed_out()
+        };
+        if is_unexplained_after(ASK_TIME) {
+            self.update(|machine| machine.ask(self.now()));
+            is_unexplained_after(CAUSE_TIME - ASK_TIME);
+        }
+        let has_left = self.machine.lock().has_left(peer);
+        self.fail(match has_left {
+            true => Error::Left { peer: self.roster.peer(peer), call: call.into() },
+            false => symptom,
+        })
     }
 
     /// Reports that a wait goes on. Call it every few milliseconds: it warns, and fails at the timeout.
@@ -133,14 +144,39 @@ impl Health {
         if self.failed.load(Ordering::Acquire) { hook() } else { hooks.push(Box::new(hook)) }
     }
 
+    /// The failure, as other ranks should hear of it.
+    pub fn announcement(&self) -> Option<Error> {
+        self.machine.lock().announcement()
+    }
+
+    /// Takes a standing in a shrink, unless that is decided.
+    pub fn stand(&self, attempt: Attempt, standing: Standing) {
+        self.update(|machine| machine.stand(attempt, standing));
+    }
+
+    /// The first decision of a shrink that this rank made or heard of.
+    pub fn decision(&self, attempt: Attempt) -> Option<Decision> {
+        self.machine.lock().ballot.decision(attempt, self.rank).cloned()
+    }
+
+    pub fn ballot(&self) -> Ballot {
+        self.machine.lock().ballot.clone()
+    }
+
     /// Changes the machine from outside the control thread.
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut Machine) -> T) -> T {
         let (result, has_output) =
             self.update_quietly(|machine| (change(machine), machine.has_output()));
         if has_output {
-            self.waker.wake();
+            self.wake();
         }
         result
+    }
+
+    pub(super) fn wake(&self) {
+        if let Some(waker) = self.waker.get().and_then(Weak::upgrade) {
+            waker.wake();
+        }
     }
 
     pub(super) fn update_quietly<T>(&self, change: impl FnOnce(&mut Machine) -> T) -> T {
@@ -162,8 +198,8 @@ impl Health {
             Vec::from_iter(self.recorder.recent(PRINTED_CALLS).iter().map(Signature::to_string));
         let calls = if calls.is_empty() { "none".into() } else { calls.join(", ") };
         match error {
-            Error::Aborted { peer } if peer.rank == self.rank => {
-                tracing::info!("aborted; recent collectives: {calls}")
+            Error::Aborted { peer } | Error::Revoked { peer } if peer.rank == self.rank => {
+                tracing::info!("{error}; recent collectives: {calls}")
             }
             _ => tracing::error!("{error}; recent collectives here: {calls}"),
         }

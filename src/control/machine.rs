@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::overlay;
 use super::recorder::{Recorder, has_reached};
 use super::roll::{Answer, Roll};
+use super::shrink::{Attempt, Ballot, Decision, Standing};
 use crate::Error;
 use crate::rendezvous::Roster;
 
@@ -22,16 +23,28 @@ const BATCH: Duration = Duration::from_millis(5);
 const ANSWER_TIME: Duration = Duration::from_secs(2);
 /// The longest wait without a warning.
 const QUIET_TIME: Duration = Duration::from_secs(30);
+/// A wait this long is worth telling the neighbours of.
+const STUCK_TIME: Duration = Duration::from_millis(100);
+/// How often a wait asks anew because its own thread did not run. Without a limit, it might never end.
+const MAX_RESTARTS: u8 = 3;
 
 /// What a rank tells all its neighbours.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Message {
-    /// Its recent collectives, the latest last.
+    /// The collective that it last waited long for and its recent ones, the latest last.
     Calls(Vec<Signature>),
     /// The same, from a rank that is leaving in good order.
     Goodbye(Vec<Signature>),
     Roll(Vec<Answer>),
     Failure(Error),
+    Decided(Decision),
+}
+
+impl Message {
+    /// Whether even a neighbour that is far behind must get it.
+    pub fn is_vital(&self) -> bool {
+        !matches!(self, Self::Calls(_) | Self::Roll(_))
+    }
 }
 
 /// A wait in which nothing moves. The waiter keeps it, and shows it to [`Machine::waiting`].
@@ -44,11 +57,12 @@ pub(crate) struct Vigil {
     /// The roll call that will explain it: its round, and when it began.
     asked: Option<(u32, Duration)>,
     has_warned: bool,
+    restarts: u8,
 }
 
 impl Vigil {
     pub fn new(call: Signature, peer: usize, since: Duration) -> Self {
-        Self { call, peer, since, last_seen: since, asked: None, has_warned: false }
+        Self { call, peer, since, last_seen: since, asked: None, has_warned: false, restarts: 0 }
     }
 }
 
@@ -65,8 +79,12 @@ pub(crate) struct Machine {
     recorder: Arc<Recorder>,
     neighbours: BTreeMap<usize, Neighbour>,
     roll: Roll,
-    /// How many collectives the last heartbeat covered.
-    announced: u64,
+    /// The collective that this rank last waited long for, which many may have been queued behind.
+    stuck: Option<Signature>,
+    /// What the last heartbeat covered: how many collectives, and `stuck`.
+    announced: (u64, Option<Signature>),
+    is_leaving: bool,
+    pub ballot: Ballot,
     next_heartbeat: Duration,
     next_batch: Duration,
     failure: Option<Error>,
@@ -88,7 +106,10 @@ impl Machine {
             timeout,
             recorder,
             roll: Roll::default(),
-            announced: 0,
+            stuck: None,
+            announced: (0, None),
+            is_leaving: false,
+            ballot: Ballot::default(),
             next_heartbeat: Duration::ZERO,
             next_batch: Duration::ZERO,
             failure: None,
@@ -103,6 +124,7 @@ impl Machine {
 
     pub fn has_left(&self, rank: usize) -> bool {
         self.neighbours.get(&rank).is_some_and(|neighbour| neighbour.has_left)
+            || self.roll.answer(rank, 0).is_some_and(|answer| answer.has_left)
     }
 
     pub fn has_output(&self) -> bool {
@@ -116,12 +138,31 @@ impl Machine {
 
     pub fn fail(&mut self, error: Error) {
         if self.failure.is_none() {
-            self.outbox.push(Message::Failure(error.clone()));
             self.failure = Some(error);
+            self.outbox.extend(self.announcement().map(Message::Failure));
+        }
+    }
+
+    /// The failure as other ranks should hear of it, which always names somebody.
+    pub fn announcement(&self) -> Option<Error> {
+        let error = self.failure.as_ref()?;
+        Some(match error.ranks().is_empty() {
+            true => Error::Failed { peer: self.roster.peer(self.rank), reason: error.to_string() },
+            false => error.clone(),
+        })
+    }
+
+    /// Takes a standing in a shrink, unless that is decided. A decision is passed on.
+    pub fn stand(&mut self, attempt: Attempt, standing: Standing) {
+        if self.ballot.set(attempt, standing.clone())
+            && let Standing::Decided(decision) = standing
+        {
+            self.outbox.push(Message::Decided(decision));
         }
     }
 
     pub fn leave(&mut self) {
+        self.is_leaving = true;
         if self.failure.is_none() {
             self.outbox.push(Message::Goodbye(self.recorder.recent(CALLS_PER_HEARTBEAT)));
         }
@@ -130,7 +171,13 @@ impl Machine {
     pub fn receive(&mut self, now: Duration, from: usize, message: Message) {
         let is_goodbye = matches!(message, Message::Goodbye(_));
         match message {
+            // This rank has done its part, and what happens next is not its failure.
+            Message::Failure(_) if self.is_leaving => {}
             Message::Failure(error) => self.fail(error),
+            Message::Decided(decision) if decision.fates.len() == self.roster.size() => {
+                self.stand(decision.attempt, Standing::Decided(decision));
+            }
+            Message::Decided(_) => {}
             Message::Calls(calls) | Message::Goodbye(calls) => {
                 if let Some(neighbour) = self.neighbours.get_mut(&from) {
                     *neighbour = Neighbour { calls, has_left: is_goodbye };
@@ -152,7 +199,7 @@ impl Machine {
 
     /// The neighbour's end of the connection has closed, which only its process's end can cause.
     pub fn disconnected(&mut self, from: usize) {
-        if !self.has_left(from) {
+        if !self.has_left(from) && !self.is_leaving {
             self.fail(Error::Died { peer: self.roster.peer(from) });
         }
     }
@@ -161,10 +208,11 @@ impl Machine {
     pub fn tick(&mut self, now: Duration) -> Duration {
         if now >= self.next_heartbeat {
             self.next_heartbeat = now + HEARTBEAT;
-            let count = self.recorder.count();
-            if count != self.announced && self.failure.is_none() {
-                self.announced = count;
-                self.outbox.push(Message::Calls(self.recorder.recent(CALLS_PER_HEARTBEAT)));
+            let state = (self.recorder.count(), self.stuck);
+            if state != self.announced && self.failure.is_none() && !self.is_leaving {
+                self.announced = state;
+                let recent = self.recorder.recent(CALLS_PER_HEARTBEAT);
+                self.outbox.push(Message::Calls(self.stuck.into_iter().chain(recent).collect()));
                 Vec::from_iter(self.neighbours.keys().copied())
                     .into_iter()
                     .for_each(|rank| self.compare_calls(rank));
@@ -180,11 +228,15 @@ impl Machine {
     /// Notes that a wait goes on. Fails at the timeout, and once before that returns a warning.
     pub fn waiting(&mut self, now: Duration, vigil: &mut Vigil) -> Option<String> {
         let answer_time = self.answer_time();
-        if now.saturating_sub(std::mem::replace(&mut vigil.last_seen, now)) > answer_time {
+        let gap = now.saturating_sub(std::mem::replace(&mut vigil.last_seen, now));
+        if gap > answer_time / 2 && vigil.asked.is_some() && vigil.restarts < MAX_RESTARTS {
             // This process was frozen itself, and cannot have heard any answers.
-            vigil.asked = None;
+            (vigil.asked, vigil.restarts) = (None, vigil.restarts + 1);
         }
         let waited = now.saturating_sub(vigil.since);
+        if waited >= STUCK_TIME && !is_point_to_point(vigil.call) {
+            self.stuck = Some(vigil.call);
+        }
         let warning_time = QUIET_TIME.min(self.timeout / 2);
         vigil.has_warned |= vigil.asked.is_none() && waited > warning_time;
         let due = if vigil.has_warned { self.timeout } else { warning_time };
@@ -225,7 +277,7 @@ impl Machine {
     }
 
     /// Starts a roll call, unless one has only just begun.
-    fn ask(&mut self, now: Duration) -> (u32, Duration) {
+    pub fn ask(&mut self, now: Duration) -> (u32, Duration) {
         if self
             .roll
             .started
@@ -267,7 +319,8 @@ impl Machine {
     }
 
     fn disagreement(&self, rank: usize, theirs: Signature) -> Option<Error> {
-        let ours = self.recorder.get(theirs.sequence()).filter(|&ours| ours != theirs)?;
+        let stuck = self.stuck.filter(|stuck| stuck.sequence() == theirs.sequence());
+        let ours = self.recorder.get(theirs.sequence()).or(stuck).filter(|&ours| ours != theirs)?;
         Some(self.mismatch(rank, ours, theirs))
     }
 
@@ -289,7 +342,14 @@ impl Machine {
         if let Some(answer) = missing.iter().find(|answer| answer.has_left) {
             return Error::Left { peer: self.roster.peer(answer.rank), call };
         }
-        let silent = answers().filter(|(_, answer)| answer.is_none());
+        // Where all its neighbours have left, nobody can answer for a rank, or even ask it.
+        let is_present =
+            |rank| self.roll.answer(rank, round).is_some_and(|answer| !answer.has_left);
+        let was_asked = |rank| {
+            rank == vigil.peer
+                || overlay::neighbours(rank, self.roster.size()).into_iter().any(is_present)
+        };
+        let silent = answers().filter(|&(rank, answer)| answer.is_none() && was_asked(rank));
         let peers: Vec<_> = silent.map(|(rank, _)| self.roster.peer(rank)).collect();
         if !peers.is_empty() {
             return Error::Unresponsive { peers, call, waited };

@@ -9,6 +9,7 @@ mod machine;
 mod overlay;
 mod recorder;
 mod roll;
+pub(crate) mod shrink;
 mod thread;
 
 pub(crate) use self::health::Health;

@@ -35,6 +35,11 @@ impl Recorder {
         signature
     }
 
+    /// Numbers the next collective `count + 1`. None may have been recorded yet.
+    pub fn resume_from(&self, count: u64) {
+        self.count.store(count, Ordering::Release);
+    }
+
     pub fn count(&self) -> u64 {
         self.count.load(Ordering::Acquire)
     }

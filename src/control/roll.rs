@@ -31,7 +31,8 @@ pub(super) struct Roll {
 impl Roll {
     /// Returns whether the answer opens a new round.
     pub fn hear(&mut self, now: Duration, answer: Answer) -> bool {
-        if self.answers.get(&answer.rank).is_none_or(|known| known.round < answer.round) {
+        let age = |answer: &Answer| (answer.has_left, answer.round);
+        if self.answers.get(&answer.rank).is_none_or(|known| age(known) < age(&answer)) {
             self.answers.insert(answer.rank, answer);
             self.news.insert(answer.rank);
         }

@@ -15,7 +15,7 @@ use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::Health;
 use super::machine::Message;
-use crate::net;
+use crate::net::{self, Waker};
 
 /// A neighbour with this much unread is frozen, and misses heartbeats and roll calls until it wakes.
 const MAX_BACKLOG: usize = 1 << 20;
@@ -28,7 +28,7 @@ pub(crate) struct ControlThread {
 struct Shared {
     health: Arc<Health>,
     state: Mutex<State>,
-    connected: Condvar,
+    changed: Condvar,
 }
 
 #[derive(Default)]
@@ -37,15 +37,20 @@ struct State {
     awaited: BTreeSet<usize>,
     arrivals: Vec<Edge>,
     is_stopping: bool,
+    /// How often the thread was asked to catch up, and how many of those times it has.
+    asked: u64,
+    caught_up: u64,
 }
 
 impl ControlThread {
     pub fn start(health: Arc<Health>, neighbours: BTreeSet<usize>) -> io::Result<Self> {
         let state = Mutex::new(State { awaited: neighbours, ..State::default() });
-        let shared = Arc::new(Shared { health, state, connected: Condvar::new() });
+        let shared = Arc::new(Shared { health, state, changed: Condvar::new() });
+        let waker = Arc::new(Waker::new()?);
+        shared.health.waker.get_or_init(|| Arc::downgrade(&waker));
         let thread = shared.health.log.spawn("ccl-control", {
             let shared = shared.clone();
-            move || shared.serve()
+            move || shared.serve(&waker)
         })?;
         Ok(Self { shared, thread: Mutex::new(Some(thread)) })
     }
@@ -55,50 +60,64 @@ impl ControlThread {
         let mut state = self.shared.state.lock();
         if state.awaited.remove(&rank) {
             state.arrivals.push(Edge { rank, socket, unsent: Vec::new(), unread: Vec::new() });
-            self.shared.health.waker.wake();
-            self.shared.connected.notify_all();
+            self.shared.health.wake();
+            self.shared.changed.notify_all();
         }
     }
 
     /// The neighbours that have not connected after waiting up to `limit` for all.
     pub fn missing_after(&self, limit: Duration) -> Vec<usize> {
         let mut state = self.shared.state.lock();
-        self.shared.connected.wait_while_for(&mut state, |state| !state.awaited.is_empty(), limit);
+        self.shared.changed.wait_while_for(&mut state, |state| !state.awaited.is_empty(), limit);
         state.awaited.iter().copied().collect()
+    }
+
+    /// Returns once the messages that have arrived so far have been read.
+    pub fn catch_up(&self) {
+        let mut state = self.shared.state.lock();
+        state.asked += 1;
+        let ticket = state.asked;
+        self.shared.health.wake();
+        self.shared
+            .changed
+            .wait_while(&mut state, |state| state.caught_up < ticket && !state.is_stopping);
     }
 
     /// Says goodbye, unless there is a failure to pass on instead, and closes the connections.
     pub fn stop(&self) {
         if let Some(thread) = self.thread.lock().take() {
             self.shared.health.update(|machine| machine.leave());
-            self.shared.state.lock().is_stopping = true;
-            self.shared.health.waker.wake();
+            let mut state = self.shared.state.lock();
+            state.is_stopping = true;
+            state.awaited.clear();
+            drop(state);
+            self.shared.changed.notify_all();
+            self.shared.health.wake();
             let _ = thread.join();
         }
     }
 }
 
 impl Shared {
-    fn serve(&self) {
+    fn serve(&self, waker: &Waker) {
         let health = &self.health;
         let mut edges: Vec<Edge> = Vec::new();
         loop {
-            let (mut arrivals, is_stopping) = {
-                let mut state = self.state.lock();
-                (std::mem::take(&mut state.arrivals), state.is_stopping)
-            };
-            // Those who connect after a failure was announced must hear of it too.
-            if let Some(error) = health.check().err().filter(|_| !arrivals.is_empty()) {
-                let frame = Wire::frame(&Message::Failure(error));
-                arrivals.iter_mut().for_each(|edge| edge.unsent.extend(&frame));
-            }
-            edges.append(&mut arrivals);
-
-            let now = health.now();
+            // In this order, so that last words are never missed, nor is anyone who should hear them.
+            let State { is_stopping, asked, caught_up, .. } = *self.state.lock();
+            let (now, is_behind) = (health.now(), caught_up < asked);
             let (next_tick, messages) =
                 health.update_quietly(|machine| (machine.tick(now), machine.take_messages()));
+            let arrivals = std::mem::take(&mut self.state.lock().arrivals);
+            for mut edge in arrivals {
+                // Those who connect after a failure was announced must hear of it too.
+                edge.unsent.extend(
+                    health.announcement().map(Message::Failure).iter().flat_map(Wire::frame),
+                );
+                edges.push(edge);
+            }
             for message in messages {
-                let is_vital = matches!(message, Message::Failure(_) | Message::Goodbye(_));
+                let is_vital = message.is_vital();
                 let frame = Wire::frame(&message);
                 let listening =
                     edges.iter_mut().filter(|edge| is_vital || edge.unsent.len() < MAX_BACKLOG);
@@ -114,9 +133,13 @@ impl Shared {
                 if edge.unsent.is_empty() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT }
             };
             let sockets = edges.iter().map(|edge| (edge.socket.as_fd(), wanted(edge)));
-            let mut ready =
-                net::poll(&health.waker, sockets, Some(next_tick.saturating_sub(now))).into_iter();
+            let limit = if is_behind { Duration::ZERO } else { next_tick.saturating_sub(now) };
+            let mut ready = net::poll(waker, sockets, Some(limit)).into_iter();
             edges.retain_mut(|edge| ready.next() != Some(true) || self.read(edge));
+            if is_behind {
+                self.state.lock().caught_up = asked;
+                self.changed.notify_all();
+            }
         }
     }
 

@@ -90,7 +90,6 @@ impl Engine {
     }
 
     /// A barrier that takes no number, for before the first collective.
-    #[expect(dead_code, reason = "for shrinking")]
     pub fn confirm(&self) -> Result<()> {
         let call = Call::new(Collective::Barrier, 0, DataType::U8);
         let nothing = || Buffer { address: 0, shared: None };
@@ -106,7 +105,6 @@ impl Engine {
     }
 
     /// The number of the last collective before the first on host buffers that has not completed.
-    #[expect(dead_code, reason = "for shrinking")]
     pub fn completed(&self) -> u64 {
         let (queue, count) = (self.queue.lock(), self.health.recorder.count());
         let behind = |call: Signature| u64::from((count as u32).wrapping_sub(call.sequence())) + 1;

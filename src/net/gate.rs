@@ -14,15 +14,18 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
 use super::handshake::{Greeting, Hello};
-use super::{Listener, PROTOCOL_VERSION, Purpose, Request, STARTUP, Secret, Waker, poll};
+use super::{Listener, PROTOCOL_VERSION, Presence, Purpose, Request, STARTUP, Secret, Waker, poll};
+use crate::control::shrink::{Ballot, Standing};
 use crate::log::Log;
 
 /// Beyond this many unfinished handshakes, each new one displaces the oldest that has proved nothing.
 const MAX_CALLERS: usize = 128;
 /// How long a handshake may take, and how long a connection waits for its communicator to appear.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// The most connections that wait for their communicator. Only its control neighbours come that early.
+const MAX_EARLY: usize = 512;
 const MAX_REQUEST_BYTES: usize = 64 << 10;
-/// How many closed communicators are remembered, so that their late callers are turned away at once.
+/// How many closed communicators are remembered, so that their late callers get an answer.
 const REMEMBERED: usize = 256;
 
 /// A connection that has proved the secret and said what it wants.
@@ -32,6 +35,15 @@ pub(crate) struct Admitted {
     /// The caller's word, not yet checked against any size.
     pub rank: usize,
     pub purpose: Purpose,
+}
+
+impl Admitted {
+    /// Answers and hangs up, without waiting. A new socket has room for any but the rarest answer, and
+    /// its caller takes a part of one for silence.
+    pub fn reply(self, answer: &impl serde::Serialize) {
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        let _ = net::send(&self.socket, &Wire::frame(answer), flags);
+    }
 }
 
 /// Runs on the gate's thread, so it must not wait.
@@ -54,7 +66,7 @@ struct State {
     listeners: Vec<Arc<Listener>>,
     handlers: HashMap<u64, Handler>,
     early: Vec<(u64, Instant, Admitted)>,
-    closed: VecDeque<u64>,
+    closed: VecDeque<(u64, Ballot)>,
 }
 
 impl Gate {
@@ -83,13 +95,15 @@ impl Gate {
         state.handlers.insert(communicator, Box::new(handler));
     }
 
-    pub fn unsubscribe(&self, communicator: u64) {
+    /// From now on, the gate answers for the communicator from `ballot`.
+    pub fn unsubscribe(&self, communicator: u64, mut ballot: Ballot) {
+        ballot.is_closed = true;
         let mut state = self.shared.state.lock();
         let handler = state.handlers.remove(&communicator);
         if state.closed.len() == REMEMBERED {
             state.closed.pop_front();
         }
-        state.closed.push_back(communicator);
+        state.closed.push_back((communicator, ballot));
         drop(state);
         drop(handler);
     }
@@ -170,10 +184,22 @@ impl Shared {
         let admitted =
             Admitted { socket: caller.socket, rank: caller.rank.unwrap_or_default(), purpose };
         let mut state = self.state.lock();
-        match state.handlers.get(&communicator) {
-            Some(handler) => handler(admitted),
-            None if state.closed.contains(&communicator) => {}
-            None => state.early.push((communicator, Instant::now(), admitted)),
+        if let Some(handler) = state.handlers.get(&communicator) {
+            return handler(admitted);
+        }
+        let closed = state.closed.iter().find(|(id, _)| *id == communicator);
+        match (&admitted.purpose, closed) {
+            (&Purpose::Canvass(attempt), Some((_, ballot))) => {
+                let standing = ballot.answer(attempt, admitted.rank);
+                admitted.reply(&standing);
+            }
+            (Purpose::Canvass(_), None) => admitted.reply(&Standing::Idle),
+            (Purpose::Knock, Some(_)) => admitted.reply(&Presence::Closed),
+            (Purpose::Knock, None) => admitted.reply(&Presence::Expected),
+            (_, None) if state.early.len() < MAX_EARLY => {
+                state.early.push((communicator, Instant::now(), admitted));
+            }
+            _ => {}
         }
     }
 }

@@ -26,6 +26,7 @@ use super::{digest, random, short_digest};
 /// Changes whenever ranks of two builds could misunderstand each other, plans included.
 pub(crate) const PROTOCOL_VERSION: u32 = 1;
 const MAGIC: [u8; 4] = *b"ccl\0";
+const RETRIES: usize = 8;
 
 /// What the processes of one job share.
 #[derive(Clone)]
@@ -48,15 +49,26 @@ impl Secret {
         Address::Local(self.tag)
     }
 
+    /// Hides `bytes` from all who lack the secret. Doing it again with the same fresh `nonce` undoes it.
+    pub fn conceal(&self, nonce: &[u8], bytes: &mut [u8]) {
+        for (index, block) in (0_u64..).zip(bytes.chunks_mut(32)) {
+            let pad = self.mac(&[b"hidden", nonce, &index.to_le_bytes()]).finalize().into_bytes();
+            block.iter_mut().zip(pad).for_each(|(byte, pad)| *byte ^= pad);
+        }
+    }
+
     /// Without a private key, the kernel's word on who is calling is all that we have.
     pub(super) fn distrusts(&self, socket: impl std::os::fd::AsFd) -> bool {
         !self.is_private && is_another_users(socket)
     }
 
     fn proof(&self, role: &[u8; 6], greeting: &Greeting, hello: &Hello) -> Hmac<Sha256> {
+        self.mac(&[role, bytes_of(greeting), &hello.version, &hello.rank, &hello.nonce])
+    }
+
+    fn mac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
         let mac = Hmac::new_from_slice(&self.key).expect("HMAC takes any key");
-        let transcript = [role, bytes_of(greeting), &hello.version, &hello.rank, &hello.nonce];
-        transcript.iter().fold(mac, |mac: Hmac<Sha256>, part| mac.chain_update(part))
+        parts.iter().fold(mac, |mac: Hmac<Sha256>, part| mac.chain_update(part))
     }
 }
 
@@ -101,6 +113,24 @@ impl Greeting {
 /// secret differs, and `Unsupported` if its version does. A listener that says nothing is given up on
 /// at `greeted_by`.
 pub(crate) fn connect(
+    address: Address,
+    secret: &Secret,
+    rank: usize,
+    limits: [Instant; 2],
+    cancelled: &Arc<AtomicBool>,
+) -> io::Result<Wire> {
+    // A gate that strangers are flooding may drop us to make room.
+    let is_dropped = |error: &io::Error| {
+        use ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe)
+    };
+    let attempt = || shake_hands(address, secret, rank, limits, cancelled);
+    (0..RETRIES).fold(attempt(), |wire, _| {
+        wire.or_else(|error| if is_dropped(&error) { attempt() } else { Err(error) })
+    })
+}
+
+fn shake_hands(
     address: Address,
     secret: &Secret,
     rank: usize,

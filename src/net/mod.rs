@@ -13,6 +13,8 @@ pub(crate) use self::handshake::{PROTOCOL_VERSION, Secret, connect};
 pub(crate) use self::interfaces::{InterfaceFilter, host_id, host_name, usable_addresses};
 pub(crate) use self::socket::{Address, Listener, local_ip, peer_credentials, peer_ip};
 pub(crate) use self::waker::{Waker, poll};
+use crate::Error;
+use crate::control::shrink::Attempt;
 use crate::links::Traffic;
 use crate::rendezvous::Application;
 
@@ -37,10 +39,21 @@ pub(crate) enum Purpose {
     Follow,
     /// Becomes an edge of the control plane.
     Control,
-    /// Only shows that the process is there.
+    /// Asks for the communicator's [`Presence`].
     Knock,
+    /// Asks for the rank's standing in a shrink.
+    Canvass(Attempt),
     /// Becomes a link.
     Link { traffic: Traffic, channel: u8 },
+}
+
+/// The answer to a knock.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Presence {
+    /// It is in good health, or has yet to be made.
+    Expected,
+    Failed(Error),
+    Closed,
 }
 
 /// Random bytes from the kernel.

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,8 @@ use ccl_core::transport::Wire;
 
 use super::venue::Venue;
 use super::{Admission, Application, Member, Outcome, Roster, register, registrar};
-use crate::communicator::{Lineage, Membership};
+use crate::communicator::{Core, Lineage, Membership};
+use crate::control::shrink::Ballot;
 use crate::links::Transports;
 use crate::log::Log;
 use crate::net::{self, Address, Gate, Listener, Purpose, Request, STARTUP, Secret};
@@ -22,12 +24,16 @@ const CHILD_TIME: Duration = Duration::from_secs(10);
 /// The share of its time that an applicant keeps for hearing who is missing.
 const MARGIN: Duration = Duration::from_millis(250);
 
+/// `parent` is the communicator that is growing, whose failure ends the wait.
 pub(super) fn join(
     options: &Options,
     venue: &Venue,
     rank: usize,
     size: usize,
+    parent: Option<&Core>,
 ) -> Result<Membership> {
+    let cancelled = parent.map_or_else(Arc::default, |parent| parent.health.failed.clone());
+    let parent = parent.map(Core::lineage).transpose()?;
     let log = Log::new(options.log, rank);
     let _log = log.enter();
     for (name, meant) in options.environment.misspelt(Transports::SETTINGS) {
@@ -39,7 +45,8 @@ pub(super) fn join(
         None => None,
     };
     let (secret, deadline) = (venue.secret(options), Instant::now() + options.timeout);
-    let applicant = Applicant { options, venue, rank, size, secret, deadline, log, chosen_ip };
+    let applicant =
+        Applicant { options, venue, rank, size, secret, deadline, log, chosen_ip, cancelled };
 
     let (registrar, is_taken) = match (rank == 0).then(|| venue.listen(&applicant.secret)).flatten()
     {
@@ -69,7 +76,7 @@ pub(super) fn join(
             "CCL_TOKEN is not set, so anyone who can reach these hosts can join or disturb the job"
         );
     }
-    let lineage = Arc::new(Lineage { options: options.clone(), gate, transports });
+    let lineage = Arc::new(Lineage::new(options.clone(), gate, transports, parent.as_deref()));
     Ok(Membership { lineage, id, rank, roster: Arc::new(roster) })
 }
 
@@ -83,6 +90,7 @@ struct Applicant<'a> {
     log: Log,
     /// The address of the interface that the settings name.
     chosen_ip: Option<IpAddr>,
+    cancelled: Arc<AtomicBool>,
 }
 
 impl Applicant<'_> {
@@ -120,7 +128,7 @@ impl Applicant<'_> {
                 )));
             }
             let left = self.deadline.saturating_duration_since(Instant::now());
-            if left.is_zero() {
+            if left.is_zero() || self.cancelled.load(Ordering::Relaxed) {
                 let host = if matches!(self.venue, Venue::Id(_)) {
                     "it has ended"
                 } else {
@@ -141,7 +149,7 @@ impl Applicant<'_> {
 
     fn connect(&self, address: Address) -> io::Result<Wire> {
         let limits = [Instant::now() + GREETING_TIME, self.deadline];
-        net::connect(address, &self.secret, self.rank, limits, &Arc::default())
+        net::connect(address, &self.secret, self.rank, limits, &self.cancelled)
     }
 
     fn apply(&self, mut wire: Wire, transports: &Transports) -> Result<(Gate, u64, Roster)> {
@@ -150,7 +158,11 @@ impl Applicant<'_> {
         let gate = Gate::open(listeners, self.secret.clone(), &self.log)
             .map_err(Error::system("start a thread"))?;
         let (sender, children) = mpsc::channel();
-        gate.subscribe(STARTUP, move |admitted| drop(sender.send(admitted.socket)));
+        gate.subscribe(STARTUP, move |admitted| {
+            if matches!(admitted.purpose, Purpose::Follow) {
+                let _ = sender.send(admitted.socket);
+            }
+        });
 
         let left = self.deadline.saturating_duration_since(Instant::now());
         let application = Application {
@@ -185,7 +197,7 @@ impl Applicant<'_> {
             children.recv_timeout(until.saturating_duration_since(Instant::now())).ok()
         });
         registrar::announce(&outcome, arriving);
-        gate.unsubscribe(STARTUP);
+        gate.unsubscribe(STARTUP, Ballot::default());
         match outcome.result? {
             (id, members) if members.len() == self.size => Ok((gate, id, Roster(members))),
             _ => Err(self.unreachable("its list of ranks has the wrong length")),
@@ -196,7 +208,7 @@ impl Applicant<'_> {
         let host_id = if self.venue.is_local() { parent.host_id } else { own.host_id };
         let address = parent.address(host_id, false).ok_or(ErrorKind::HostUnreachable)?;
         let mut wire =
-            net::connect(address, &self.secret, self.rank, [self.deadline; 2], &Arc::default())?;
+            net::connect(address, &self.secret, self.rank, [self.deadline; 2], &self.cancelled)?;
         wire.send(&Request { communicator: STARTUP, purpose: Purpose::Follow })?;
         wire.receive()
     }

@@ -24,6 +24,7 @@ use self::launcher::Launch;
 pub(crate) use self::roster::{Member, Roster};
 pub use self::store::Store;
 use self::venue::Venue;
+use crate::communicator::Core;
 use crate::{Communicator, Error, Options, Result};
 
 /// What a rank tells the registrar.
@@ -136,7 +137,16 @@ impl Options {
     fn join(&self, venue: Venue, rank: usize, size: usize) -> Result<Communicator> {
         check_place(rank, size)?;
         self.validate()?;
-        Communicator::assemble(apply::join(self, &venue, rank, size)?)
+        Communicator::assemble(apply::join(self, &venue, rank, size, None)?)
+    }
+
+    /// Joins with the rank that this has in `parent`.
+    pub(crate) fn rejoin(&self, id: &UniqueId, size: usize, parent: &Core) -> Result<Communicator> {
+        let joined =
+            apply::join(self, &Venue::Id(id.clone()), parent.place.rank, size, Some(parent));
+        Communicator::assemble(
+            joined.map_err(|error| parent.health.check().err().unwrap_or(error))?,
+        )
     }
 }
 

@@ -107,6 +107,17 @@ impl Rank {
         process::kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// Stops the process, and returns once all its threads stand still.
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+        let stopped = process::WaitIdOptions::STOPPED;
+        process::waitid(process::WaitId::Pid(Pid::from_child(&self.child)), stopped).unwrap();
+    }
+
+    pub fn thaw(&self) {
+        self.signal(Signal::CONT);
+    }
+
     /// Lets the process past its [`hold`].
     pub fn release(&mut self) {
         self.child.stdin = None;
@@ -156,6 +167,62 @@ impl Drop for Rank {
 /// In a rank's process, waits until the test calls [`Rank::release`] or [`Rank::wait`].
 pub fn hold() {
     std::io::stdin().read_to_end(&mut Vec::new()).unwrap();
+}
+
+/// Like [`hold`], after printing "holding".
+pub fn report_and_hold() {
+    println!("holding");
+    hold();
+}
+
+/// The value of a variable that the test gave its [`Job`].
+pub fn given<T: std::str::FromStr<Err: std::fmt::Debug>>(name: &str) -> T {
+    std::env::var(name).unwrap().parse().unwrap()
+}
+
+/// Waits until each of `ranks` has printed `text`.
+pub fn await_all<'a>(ranks: impl IntoIterator<Item = &'a mut Rank>, text: &str) {
+    ranks.into_iter().for_each(|rank| drop(rank.await_output(text)));
+}
+
+/// The transports that a test of failures covers: those in `TEST_TRANSPORTS`, or shm and TCP.
+pub fn transports() -> Vec<String> {
+    let list = std::env::var("TEST_TRANSPORTS").unwrap_or("shm,tcp".into());
+    list.split(',').map(String::from).collect()
+}
+
+static CORES: parking_lot::RwLock<()> = parking_lot::RwLock::new(());
+
+/// Keeps this program's other tests off the cores, for one that checks how soon something happens.
+pub fn alone() -> impl Sized {
+    CORES.write()
+}
+
+/// The counterpart of [`alone`], for all other tests of the same program.
+pub fn together() -> impl Sized {
+    CORES.read()
+}
+
+/// What this process holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Holdings {
+    pub threads: usize,
+    pub descriptors: usize,
+    pub shared_mappings: usize,
+}
+
+impl Holdings {
+    pub fn now() -> Self {
+        let entries = |folder| std::fs::read_dir(folder).unwrap().flatten();
+        // The kernel lists a thread for a moment after it has been joined, but without its memory.
+        let is_running = |task: &std::fs::DirEntry| task.path().join("exe").read_link().is_ok();
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        Self {
+            threads: entries("/proc/self/task").filter(is_running).count(),
+            descriptors: entries("/proc/self/fd").count(),
+            shared_mappings: maps.matches("/memfd:ccl").count(),
+        }
+    }
 }
 
 /// Options that owe nothing to the environment.
