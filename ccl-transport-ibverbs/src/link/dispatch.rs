@@ -37,7 +37,7 @@ impl Connection {
             }
             path.post();
         }
-        if self.link.receiver.is_worth_sending(grant) {
+        if self.link.receiver.is_worth_sending(grant, !self.link.sender.is_settled()) {
             self.send_grant(grant);
         }
         Ok(())

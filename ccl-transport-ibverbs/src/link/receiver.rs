@@ -154,10 +154,11 @@ impl Receiver {
     }
 
     /// Whether `grant` is worth a packet of its own: it is half a window, or the peer has run out.
-    pub fn is_worth_sending(&self, grant: u64) -> bool {
-        let owed = grant - self.granted;
+    /// It waits a little longer while we are sending too, since it may soon ride on a message.
+    pub fn is_worth_sending(&self, grant: u64, is_sending: bool) -> bool {
+        let (owed, quarters) = (grant - self.granted, if is_sending { 3 } else { 2 });
         self.must_repeat_grant
-            || owed > 0 && (2 * owed >= self.window || self.published == self.granted)
+            || owed > 0 && (4 * owed >= quarters * self.window || self.published == self.granted)
     }
 
     /// Records that `grant` is on its way.

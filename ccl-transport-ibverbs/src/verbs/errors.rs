@@ -55,7 +55,7 @@ pub fn failure(status: u32, vendor_error: u32) -> Failure {
         5 => (true, "the NIC stopped the queue pair, as it does when its link goes down"),
         7 => (true, "the peer's NIC gave an answer that makes no sense"),
         8 => (false, "the peer wrote outside the memory that it was offered"),
-        9 => (false, "the peer's NIC called a request invalid (do the MTUs agree?)"),
+        9 => (true, "the peer's NIC found packets malformed or out of their sequence"),
         10 => (false, "the peer's NIC refused access to its memory"),
         11 => (true, "the peer's NIC could not finish a request (on a GPU, check ACS and IOMMU)"),
         12 => (
