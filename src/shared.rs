@@ -3,16 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 
-use ccl_core::executor;
 use ccl_core::transport::{Memory, Span};
 use parking_lot::RwLock;
 
 use crate::{Element, Error, Result};
-
-/// A buffer shorter than this goes through the slots wherever it lies.
-const LOOKUP_BYTES: usize = 2048;
 
 /// Every shared buffer of this process, by address, so that any slice of one is recognised.
 static REGISTRY: RwLock<BTreeMap<usize, Span>> = RwLock::new(BTreeMap::new());
@@ -90,17 +86,10 @@ impl<T: Element> fmt::Debug for SharedBuffer<T> {
     }
 }
 
-/// Describes `bytes` of host memory to the executor.
-#[inline]
-pub(crate) fn locate(address: usize, bytes: usize) -> executor::Buffer {
-    executor::Buffer {
-        address,
-        shared: if bytes < LOOKUP_BYTES { None } else { look_up(address, bytes) },
-    }
-}
-
-fn look_up(address: usize, bytes: usize) -> Option<Span> {
+/// These addresses as part of a shared buffer, if they are one.
+pub(crate) fn find(addresses: &Range<usize>) -> Option<Span> {
     let registry = REGISTRY.read();
-    let (start, span) = registry.range(..=address).next_back()?;
-    span.get(address - start, bytes).filter(|span| !span.memory().is_withdrawn())
+    let (start, span) = registry.range(..=addresses.start).next_back()?;
+    let part = span.get(addresses.start - start, addresses.len());
+    part.filter(|part| !part.is_empty() && !part.memory().is_withdrawn())
 }

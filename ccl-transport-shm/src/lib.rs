@@ -82,6 +82,10 @@ impl Carrier for Neighbour {
         Ok(true)
     }
 
+    fn is_direct(&self) -> bool {
+        true
+    }
+
     fn check(&mut self) -> io::Result<()> {
         while self.mappings.accept(self.socket.as_fd())? {}
         Ok(())

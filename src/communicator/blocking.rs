@@ -204,7 +204,6 @@ impl Communicator {
     ///
     /// The pointers are valid for the elements that `operation` describes. Until the call returns, or
     /// until the stream has run it, nothing else writes them, or reads those that it writes.
-    #[inline]
     pub unsafe fn call_raw(&self, operation: Operation<'_>, stream: Option<Stream>) -> Result<()> {
         let request = self.core.place.check(operation)?;
         // SAFETY: passed on to the caller, and we wait before returning.

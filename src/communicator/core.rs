@@ -14,11 +14,10 @@ use super::shrink::History;
 use super::{Lineage, Membership, tuning};
 use crate::control::{self, ControlThread, Health};
 use crate::device::Device;
-use crate::engine::{self, Engine, Progress, Tickets, Work};
+use crate::engine::{Engine, Progress, Tickets, Work};
 use crate::links::{Peers, Traffic, Transports};
 use crate::log::Log;
 use crate::net::{Admitted, Presence, Purpose};
-use crate::shared::locate;
 use crate::{Error, Options, Result};
 
 /// How long calls in flight get to finish when their communicator is dropped.
@@ -145,7 +144,7 @@ impl Core {
     /// # Safety
     ///
     /// As for [`Engine::submit`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn submit(
         &self,
         request: Request<'_>,
@@ -154,30 +153,13 @@ impl Core {
         self.check_process()?;
         match request {
             Request::Collective { call, input, output, in_place, uneven } => {
-                let (input, output) =
-                    (locate(input.start, input.len()), locate(output.start, output.len()));
+                let work = Work { call, input, output, in_place, uneven };
                 // SAFETY: passed on to the caller.
-                let tickets = unsafe {
-                    self.collectives
-                        .submit(Work { call, input, output, in_place, uneven }, runs_now)
-                };
-                Ok((&self.collectives, tickets?))
+                Ok((&self.collectives, unsafe { self.collectives.submit(&work, runs_now) }?))
             }
             Request::Transfers(transfers) => {
-                let located = transfers.iter().map(
-                    |&crate::raw::Transfer { direction, address, count, data_type, peer }| {
-                        engine::Transfer {
-                            direction,
-                            peer,
-                            buffer: locate(address, count * data_type.size()),
-                            count,
-                            data_type,
-                        }
-                    },
-                );
-                let located: smallvec::SmallVec<[_; 2]> = located.collect();
                 // SAFETY: passed on to the caller.
-                Ok((&self.transfers, unsafe { self.transfers.submit_transfers(&located) }?))
+                Ok((&self.transfers, unsafe { self.transfers.submit_transfers(transfers) }?))
             }
         }
     }

@@ -31,7 +31,7 @@ pub(crate) struct Place {
 }
 
 impl Place {
-    #[inline]
+    #[inline(always)]
     pub(super) fn check<'a>(self, Operation(operation): Operation<'a>) -> Result<Request<'a>> {
         match operation {
             Kind::Collective { call, input, output } => self.check_collective(call, input, output),
@@ -53,7 +53,7 @@ impl Place {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_collective(self, call: Call, input: usize, output: usize) -> Result<Request<'static>> {
         let call = match call.collective {
             Collective::Barrier => Call::new(Collective::Barrier, 0, DataType::U8),
@@ -124,7 +124,7 @@ impl Place {
     }
 
     /// Works out a collective's count from its buffers. With no `input`, it works in place in `output`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn describe(
         self,
         collective: Collective,
@@ -190,7 +190,7 @@ impl Place {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn check_len(call: Collective, buffer: &str, actual: usize, expected: usize) -> Result<()> {
     if actual == expected {
         Ok(())
@@ -211,7 +211,7 @@ fn uneven_shares(call: Collective, buffer: &str, actual: usize, shares: usize) -
 }
 
 /// The addresses of `count` elements, where `None` stands for a count that overflowed.
-#[inline]
+#[inline(always)]
 fn extent(
     name: &str,
     address: usize,
@@ -231,7 +231,7 @@ fn extent(
     Err(Error::Argument(format!("{name}, of {data_type} at {address:#x}, {problem}")))
 }
 
-#[inline]
+#[inline(always)]
 fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
     one.start.max(other.start) < one.end.min(other.end)
 }

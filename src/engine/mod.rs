@@ -17,15 +17,16 @@ use std::time::Instant;
 use ccl_core::algorithm::Planner;
 use ccl_core::call::{Call, Collective, Signature};
 use ccl_core::element::DataType;
-use ccl_core::executor::{Backoff, Buffer};
+use ccl_core::executor::Backoff;
 use parking_lot::Mutex;
 
 pub(crate) use self::progress::Progress;
-use self::queue::Queue;
-pub(crate) use self::work::{Direction, Transfer, Work};
+use self::queue::{Failed, Queue};
+pub(crate) use self::work::{Direction, Work};
 use crate::Result;
 use crate::control::Health;
 use crate::links::{HostOpener, LinkTable, Peers, Traffic, Transports};
+use crate::raw::Transfer;
 use crate::stats::Meter;
 
 /// The numbers of some calls that were submitted together.
@@ -77,29 +78,30 @@ impl Engine {
     ///
     /// The buffers fit the call, and stay valid until [`wait`](Self::wait) has returned an error or
     /// true for the tickets.
-    #[inline]
-    pub unsafe fn submit(&self, work: Work<'_>, runs_now: bool) -> Result<Tickets> {
+    pub unsafe fn submit(&self, work: &Work<'_>, runs_now: bool) -> Result<Tickets> {
+        let mut _log = None;
+        if self.has_rdma {
+            _log = self.health.log.enter();
+        }
         let mut queue = self.queue.lock();
         queue.check()?;
         let signature =
             self.health.recorder.record(|sequence| Signature::new(sequence, &work.call));
-        let _log = self.has_rdma.then(|| self.health.log.enter());
         let backoff = runs_now.then(|| Backoff::new(self.is_crowded));
         // SAFETY: passed on to the caller.
-        unsafe { queue.submit(work, signature, backoff) }
+        unsafe { queue.submit(work, signature, backoff) }.map_err(|Failed| queue.stopped())
     }
 
     /// A barrier that takes no number, for before the first collective.
     pub fn confirm(&self) -> Result<()> {
         let call = Call::new(Collective::Barrier, 0, DataType::U8);
-        let nothing = || Buffer { address: 0, shared: None };
-        let work =
-            Work { call, input: nothing(), output: nothing(), in_place: false, uneven: None };
+        let work = Work { call, input: 0..0, output: 0..0, in_place: false, uneven: None };
         let signature = Signature::new(self.health.recorder.count() as u32, &call);
         let mut queue = self.queue.lock();
         queue.check()?;
         // SAFETY: it has no buffers.
-        let tickets = unsafe { queue.submit(work, signature, None) }?;
+        let tickets =
+            unsafe { queue.submit(&work, signature, None) }.map_err(|Failed| queue.stopped())?;
         drop(queue);
         self.wait(&tickets, None).map(drop)
     }

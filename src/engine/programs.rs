@@ -7,8 +7,9 @@ use ccl_core::call::{Call, Signature};
 use ccl_core::executor::{Port, Program};
 use ccl_core::plan::{Plan, Route};
 
-use super::{Direction, Transfer, Work};
+use super::{Direction, Work};
 use crate::links::{HostOpener, LinkTable};
+use crate::raw::Transfer;
 use crate::{Error, Result};
 
 /// A job with more shapes than this in use plans some calls again.
@@ -47,17 +48,13 @@ impl Programs {
         }
     }
 
-    #[inline]
-    pub fn prepare(&mut self, work: &Work<'_>, signature: Signature) -> Result<()> {
-        let shape = Shape::Collective { call: work.call, in_place: work.in_place };
-        if self.current_shape == Some(shape) {
-            Ok(())
-        } else {
-            self.prepare_anew(work, shape, signature)
-        }
+    /// Whether the current program is already the one for `work`.
+    #[inline(always)]
+    pub fn is_prepared(&self, work: &Work<'_>) -> bool {
+        matches!(self.current_shape, Some(Shape::Collective { call, in_place }) if call == work.call && in_place == work.in_place)
     }
 
-    fn prepare_anew(&mut self, work: &Work<'_>, shape: Shape, signature: Signature) -> Result<()> {
+    pub fn prepare(&mut self, work: &Work<'_>, signature: Signature) -> Result<()> {
         let Work { call, in_place, .. } = *work;
         let opener = &self.links.opener;
         if let Some([sends, receives]) = work.uneven {
@@ -71,6 +68,7 @@ impl Programs {
             )?;
             return Ok(());
         }
+        let shape = Shape::Collective { call, in_place };
         let shares = call.shares(opener.peers.rank, opener.peers.roster.size()).1;
         // In place, the output has just been read, and so is in the cache anyway.
         let written = if in_place && call.collective.reduces() { 0 } else { shares * call.count };

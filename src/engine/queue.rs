@@ -4,20 +4,25 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ccl_core::call::Signature;
 use ccl_core::executor::{Backoff, Poll, Port, Program, Run, Workspace};
 
 use super::programs::Programs;
-use super::{Tickets, Transfer, Work};
+use super::{Tickets, Work, work};
 use crate::control::{Health, Vigil};
 use crate::links::{HostOpener, LinkTable};
+use crate::raw::Transfer;
 use crate::stats::{Meter, Timer};
 use crate::{Error, Result};
 
 /// How often a call that is stuck looks at its link and reports to the control plane.
 const REPORT_EVERY: Duration = Duration::from_millis(10);
+
+/// The communicator has failed, and its [`Health`] says why. Unlike an error, this fits a register.
+pub(super) struct Failed;
 
 struct Job {
     ticket: u64,
@@ -118,6 +123,12 @@ impl Queue {
         error
     }
 
+    /// Lets go of every buffer after [`Failed`], and returns the failure.
+    #[cold]
+    pub fn stopped(&mut self) -> Error {
+        self.check().expect_err("the communicator has failed")
+    }
+
     pub fn close(&mut self) {
         (self.meter, self.first_failed) = (self.meter(), self.first_unfinished());
         self.programs.close();
@@ -144,29 +155,33 @@ impl Queue {
     /// # Safety
     ///
     /// The buffers fit the call, and stay valid until this returns and while it is queued.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn submit(
         &mut self,
-        work: Work<'_>,
+        work: &Work<'_>,
         signature: Signature,
         backoff: Option<Backoff>,
-    ) -> Result<Tickets> {
+    ) -> Result<Tickets, Failed> {
         let timer = self.meter.start(&work.call);
-        let prepared = self.programs.prepare(&work, signature);
-        let mut run = Run::new(signature, work.input, work.output);
-        let outcome = prepared.and_then(|()| match backoff {
-            Some(backoff) if self.jobs.is_empty() => {
-                // SAFETY: the run was prepared last, and the caller vouches for the buffers.
-                guarded(|| unsafe { self.run_alone(&mut run, backoff) })
-            }
-            _ => Ok(false),
-        });
+        if !self.programs.is_prepared(work)
+            && let Err(error) = self.programs.prepare(work, signature)
+        {
+            self.health.fail(error);
+            self.push(Run::new(signature, 0, 0), None, None);
+            return Err(Failed);
+        }
+        let mut run = work::run(signature, &work.input, &work.output);
+        let mut outcome = Ok(false);
+        if let Some(backoff) = backoff.filter(|_| self.jobs.is_empty()) {
+            // SAFETY: the run was prepared last, and the caller vouches for the buffers.
+            outcome = self.guarded(|queue| unsafe { queue.run_alone(&mut run, backoff) });
+        }
         if let Ok(true) = outcome {
             self.meter.stop(timer);
             return Ok(0..0);
         }
         let ticket = self.push(run, None, timer);
-        outcome.map(|_| ticket..ticket + 1).map_err(|error| self.stop(error))
+        outcome.map(|_| ticket..ticket + 1)
     }
 
     /// Returns whether the run is done.
@@ -174,12 +189,13 @@ impl Queue {
     /// # Safety
     ///
     /// It is for the work that was prepared last, nothing is queued, and its buffers are valid.
-    #[inline]
-    unsafe fn run_alone(&mut self, run: &mut Run, mut backoff: Backoff) -> Result<bool> {
+    #[inline(always)]
+    unsafe fn run_alone(&mut self, run: &mut Run, mut backoff: Backoff) -> Result<bool, Failed> {
         let Programs { current, ports, .. } = &mut self.programs;
         loop {
+            let (workspace, spins) = (&mut self.workspace, &mut backoff.spins_left);
             // SAFETY: passed on to the caller.
-            match unsafe { poll(run, current, ports, &mut self.workspace, &self.health) }? {
+            match unsafe { poll(run, current, ports, workspace, spins, &self.health) }? {
                 Poll::Done => return Ok(true),
                 Poll::Advanced => backoff.reset(),
                 Poll::Blocked { .. } if backoff.spin() => {}
@@ -189,6 +205,21 @@ impl Queue {
                 },
             }
         }
+    }
+
+    /// Turns a panic into a failure, since unwinding would free buffers that queued calls point into.
+    #[inline(always)]
+    fn guarded(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<bool, Failed>,
+    ) -> Result<bool, Failed> {
+        catch_unwind(AssertUnwindSafe(|| work(self))).unwrap_or_else(|_| {
+            self.health.fail(Error::System {
+                action: "go on".into(),
+                reason: "a bug in ccl caused a panic".into(),
+            });
+            Err(Failed)
+        })
     }
 
     /// # Safety
@@ -202,7 +233,9 @@ impl Queue {
         let signature = Signature::new(stream.submitted, &transfer.call());
         stream.submitted = stream.submitted.wrapping_add(1);
         let timer = self.meter.start(&transfer.call());
-        let run = Run::new(signature, transfer.buffer.clone(), transfer.buffer.clone());
+        let buffer =
+            transfer.address..transfer.address + transfer.count * transfer.data_type.size();
+        let run = work::run(signature, &buffer, &buffer);
         self.push(run, Some(index), timer);
         Ok(())
     }
@@ -232,13 +265,11 @@ impl Queue {
     /// Polls every call whose turn it is, and says whether any moved. Only if `is_slow` does it read the
     /// clock, to watch those that did not.
     pub fn drive(&mut self, is_slow: bool) -> Result<bool> {
-        self.health
-            .check()
-            .and_then(|()| guarded(|| self.poll_jobs(is_slow)))
-            .map_err(|error| self.stop(error))
+        self.check()?;
+        self.guarded(|queue| queue.poll_jobs(is_slow)).map_err(|Failed| self.stopped())
     }
 
-    fn poll_jobs(&mut self, is_slow: bool) -> Result<bool> {
+    fn poll_jobs(&mut self, is_slow: bool) -> Result<bool, Failed> {
         let (mut index, mut advanced) = (0, false);
         while let Some(job) = self.jobs.get_mut(index) {
             let has_turn = match job.stream {
@@ -254,7 +285,7 @@ impl Queue {
             // SAFETY: the buffers were vouched for when it was queued. It has its stream to itself, and
             // only collectives, one at a time, need the workspace.
             match unsafe {
-                poll(&mut job.run, &job.program, ports, &mut self.workspace, &self.health)
+                poll(&mut job.run, &job.program, ports, &mut self.workspace, &mut 0, &self.health)
             }? {
                 Poll::Done => {
                     if let Some(stream) = job.stream {
@@ -270,7 +301,10 @@ impl Queue {
                 Poll::Blocked { port } if is_slow => {
                     let (now, port) = (self.health.now(), &mut ports[port]);
                     let begin = || Stuck::new(job.run.signature, port.peer, now);
-                    job.stuck.get_or_insert_with(begin).still(now, port, &self.health)?;
+                    job.stuck
+                        .get_or_insert_with(begin)
+                        .still(now, port, &self.health)
+                        .or(Err(Failed))?;
                 }
                 Poll::Blocked { .. } => {}
             }
@@ -293,26 +327,22 @@ impl Queue {
 /// # Safety
 ///
 /// As for [`Run::poll`].
-#[inline]
+#[inline(always)]
 unsafe fn poll(
     run: &mut Run,
     program: &Program,
     ports: &mut [Port],
     workspace: &mut Workspace,
+    spins: &mut u32,
     health: &Health,
-) -> Result<Poll> {
+) -> Result<Poll, Failed> {
     // SAFETY: passed on to the caller.
-    match unsafe { run.poll(program, ports, workspace) } {
-        Ok(Poll::Done) => Ok(Poll::Done),
-        Ok(poll) => health.check().map(|()| poll),
-        Err(fault) => Err(health.fault(run.signature, fault)),
+    match unsafe { run.poll(program, ports, workspace, spins) } {
+        Ok(poll) if poll == Poll::Done || !health.failed.load(Ordering::Acquire) => Ok(poll),
+        Ok(_) => Err(Failed),
+        Err(fault) => {
+            health.fault(run.signature, fault);
+            Err(Failed)
+        }
     }
-}
-
-/// Turns a panic into a failure, since unwinding would free buffers that queued calls point into.
-#[inline]
-fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let panicked =
-        || Error::System { action: "go on".into(), reason: "a bug in ccl caused a panic".into() };
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(panicked()))
 }

@@ -15,7 +15,8 @@ const LONGEST_NAP: Duration = Duration::from_millis(2);
 #[derive(Debug)]
 pub struct Backoff {
     spins: u32,
-    spins_left: u32,
+    /// The executor spends these too.
+    pub spins_left: u32,
     /// When the spinning ended, and when the last yield did.
     times: Option<(Instant, Instant)>,
 }

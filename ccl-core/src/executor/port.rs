@@ -21,6 +21,7 @@ pub struct Port {
     pub peer: usize,
     pub usage: Usage,
     link: Link,
+    is_direct: bool,
     sent: u64,
     received: u64,
     /// Messages below this number are known to have room, which saves reading the peer's counter.
@@ -36,6 +37,7 @@ impl Port {
         Self {
             peer,
             usage: Usage::default(),
+            is_direct: link.carrier.is_direct(),
             link,
             sent: 0,
             received: 0,
@@ -65,7 +67,7 @@ impl Port {
         Fault::Link { peer: self.peer, error }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn fail_if_closed(&mut self) -> Result<(), Fault> {
         if self.closed.is_none() {
             return Ok(());
@@ -75,9 +77,9 @@ impl Port {
     }
 
     /// Whether all that was sent is on its way, and the caller's memory no longer needed for it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn flush(&mut self) -> Result<bool, Fault> {
-        let flushed = self.link.carrier.progress().map_err(|error| self.fault(error))?;
+        let flushed = self.push()?;
         if self.lent_until != 0 && self.link.outgoing.consumed() >= self.lent_until {
             self.lent_until = 0;
         }
@@ -92,11 +94,10 @@ impl Port {
         self.link.carrier.conceal();
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_room(&mut self) -> Result<bool, Fault> {
         if self.sent >= self.room_until {
-            let ring = &self.link.outgoing;
-            self.room_until = ring.consumed().saturating_add(ring.geometry().slots() as u64);
+            self.look_for_room();
             if self.sent >= self.room_until {
                 return self.fail_if_closed().map(|()| false);
             }
@@ -104,36 +105,42 @@ impl Port {
         Ok(true)
     }
 
-    /// Whether the next message is here.
+    /// Whether the next message is here, after up to `spins` more looks if the link is direct.
     ///
     /// # Safety
     ///
     /// As for [`Carrier::fetch`](crate::transport::Carrier::fetch).
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn has_message(
         &mut self,
+        spins: &mut u32,
         awaited: impl FnOnce() -> Awaited,
     ) -> Result<bool, Fault> {
-        if self.link.incoming.is_published(self.received) {
-            return Ok(true);
+        if !self.is_direct && !self.link.incoming.is_published(self.received) {
+            // SAFETY: passed on to the caller.
+            unsafe { self.link.carrier.fetch(Some(awaited())) }
+                .map_err(|error| self.fault(error))?;
         }
-        // SAFETY: passed on to the caller.
-        unsafe { self.link.carrier.fetch(Some(awaited())) }.map_err(|error| self.fault(error))?;
-        if self.link.incoming.is_published(self.received) {
-            return Ok(true);
+        while !self.link.incoming.is_published(self.received) {
+            if !self.is_direct || *spins == 0 {
+                return self.fail_if_closed().map(|()| false);
+            }
+            *spins -= 1;
+            std::hint::spin_loop();
         }
-        self.fail_if_closed().map(|()| false)
+        Ok(true)
     }
 
     /// Checks the message that [`has_message`](Self::has_message) found, and says where its bytes
     /// are. `None` means that they have landed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn open(&mut self, ours: Signature, len: usize) -> Result<Option<*const u8>, Fault> {
         let nonsense = |what: &str| io::Error::new(io::ErrorKind::InvalidData, what);
         let Some(label) = self.link.incoming.label(self.received) else {
             return Err(self.fault(nonsense("a message was taken back")));
         };
-        if label.signature != ours {
+        // Word by word, since comparing both at once would stall on the stores that made `ours`.
+        if (label.signature.0[0] ^ ours.0[0]) | (label.signature.0[1] ^ ours.0[1]) != 0 {
             return Err(Fault::Mismatch { peer: self.peer, ours, theirs: label.signature });
         }
         if label.len != len {
@@ -152,14 +159,14 @@ impl Port {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn consume(&mut self) {
         self.received += 1;
         self.link.incoming.consume(self.received);
     }
 
     /// Where to write the next message.
-    #[inline]
+    #[inline(always)]
     pub(super) fn slot(&self, len: usize) -> *mut u8 {
         assert!(len <= self.link.outgoing.geometry().slot_bytes(), "a plan overfills a slot");
         self.link.outgoing.slot(self.sent, len)
@@ -187,7 +194,7 @@ impl Port {
                 self.link.carrier.lend(span.memory()).map_err(|error| self.fault(error))?
         {
             label.payload = Payload::Lent { key, offset: (span.offset() + offset) as u64 };
-            self.publish(label);
+            self.publish(label)?;
             self.lent_until = self.sent;
             return Ok(true);
         }
@@ -195,17 +202,28 @@ impl Port {
     }
 
     /// There must be room.
-    #[inline]
-    pub(super) fn publish(&mut self, label: Label) {
+    #[inline(always)]
+    pub(super) fn publish(&mut self, label: Label) -> Result<(), Fault> {
         assert!(self.sent < self.room_until);
         // SAFETY: a port is its link's only producer, and has room as just checked.
         unsafe { self.link.outgoing.publish(self.sent, label) };
         self.sent += 1;
+        if self.sent == self.room_until {
+            // Fetching the peer's counter now overlaps with the wait for its answer.
+            self.look_for_room();
+        }
+        self.push().map(drop)
     }
 
-    /// Lets the carrier see what was just published.
-    #[inline]
-    pub(super) fn push(&mut self) -> Result<(), Fault> {
-        self.link.carrier.progress().map(drop).map_err(|error| self.fault(error))
+    #[inline(always)]
+    fn look_for_room(&mut self) {
+        let ring = &self.link.outgoing;
+        self.room_until = ring.consumed().saturating_add(ring.geometry().slots() as u64);
+    }
+
+    /// Lets the carrier work. Returns whether it has sent everything.
+    #[inline(always)]
+    fn push(&mut self) -> Result<bool, Fault> {
+        Ok(self.is_direct || self.link.carrier.progress().map_err(|error| self.fault(error))?)
     }
 }

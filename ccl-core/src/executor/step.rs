@@ -1,71 +1,61 @@
 //! Runs one round of one step.
+//!
+//! A short message passes through here twice per call, so nothing is built up that could be read
+//! from the plan, and what only large messages need is kept out of line.
 
 use std::io;
 use std::mem::MaybeUninit;
 
-use super::{Buffer, Fault, Port, Program};
+use super::{Fault, Port, Program, Run};
 use crate::call::Signature;
-use crate::plan::{Action, Place, Target};
+use crate::plan::{Action, Place};
 use crate::reduce::{self, Destination, MAX_OPERANDS, Operand};
 use crate::transport::{Awaited, Label, Payload};
 
 /// Below this, copying through a slot is cheaper than arranging not to.
-const DIRECT_BYTES: usize = 2048;
+pub const DIRECT_BYTES: usize = 2048;
 
-/// What a lane's steps refer to.
-pub(super) struct Context<'a> {
+/// One round of one step, and what its places refer to.
+pub(super) struct Round<'a> {
+    pub action: Action<'a>,
     pub program: &'a Program,
-    pub signature: Signature,
-    pub input: &'a Buffer,
-    pub output: &'a Buffer,
+    pub run: &'a Run,
     pub scratch: *mut u8,
     pub accumulator: *mut u8,
 }
 
-/// A list on the stack that costs nothing to make.
-struct Operands<T> {
-    items: [MaybeUninit<T>; MAX_OPERANDS],
-    len: usize,
+/// How a message leaves.
+enum Way {
+    Slot,
+    /// It is written straight into the peer's output, here.
+    Landing(*mut u8),
+    /// The carrier has taken it from where it lay.
+    Gone,
 }
 
-impl<T: Copy> Operands<T> {
-    #[inline]
-    fn new() -> Self {
-        Self { items: [MaybeUninit::uninit(); MAX_OPERANDS], len: 0 }
-    }
-
-    #[inline]
-    fn push(&mut self, item: T) {
-        self.items[self.len].write(item);
-        self.len += 1;
-    }
-
-    #[inline]
-    fn as_slice(&self) -> &[T] {
-        // SAFETY: `push` initialised the first `len` items.
-        unsafe { std::slice::from_raw_parts(self.items.as_ptr().cast(), self.len) }
-    }
-}
-
-impl Context<'_> {
-    /// A port that `action` must wait for, if there is one.
-    #[inline]
+impl Round<'_> {
+    /// A port that the round must wait for, if there still is one after up to `spins` more looks.
+    #[inline(always)]
     pub fn missing_port(
         &self,
-        action: Action<'_>,
         ports: &mut [Port],
+        spins: &mut u32,
     ) -> Result<Option<usize>, Fault> {
-        for index in action.step.targets.iter().filter_map(|target| self.port(target.place)) {
-            if !ports[index].has_room()? {
+        for target in &self.action.step.targets {
+            if let Place::Link(index) = target.place
+                && !ports[index].has_room()?
+            {
                 return Ok(Some(index));
             }
         }
-        for index in action.step.sources.iter().filter_map(|source| self.port(source.place)) {
+        for source in &self.action.step.sources {
             let awaited =
-                || Awaited { len: self.bytes(action.len), destination: self.final_place(action) };
-            // SAFETY: the destination is this action's own target, and the lane stays at this action
-            // until the message is here.
-            if !unsafe { ports[index].has_message(awaited) }? {
+                || Awaited { len: self.bytes(self.action.len), destination: self.final_place() };
+            if let Place::Link(index) = source.place
+                // SAFETY: the destination is this round's own target, and the lane stays at this
+                // round until the message is here.
+                && !unsafe { ports[index].has_message(spins, awaited) }?
+            {
                 return Ok(Some(index));
             }
         }
@@ -75,148 +65,167 @@ impl Context<'_> {
     /// # Safety
     ///
     /// No port is missing, and the buffers and workspace are valid for the plan.
-    #[inline]
-    pub unsafe fn perform(&self, action: Action<'_>, ports: &mut [Port]) -> Result<(), Fault> {
-        let (step, bytes) = (action.step, self.bytes(action.len));
-        let signature = match self.program.call.collective.counts_per_pair() {
-            true => self.signature.with_count(step.len),
-            false => self.signature,
-        };
+    #[inline(always)]
+    pub unsafe fn perform(&self, ports: &mut [Port]) -> Result<(), Fault> {
+        let (step, bytes) = (self.action.step, self.bytes(self.action.len));
+        let [call, count] = self.run.signature.0;
+        let signature =
+            Signature([call, if self.program.counts_per_pair { step.len as u64 } else { count }]);
 
-        let mut sources = Operands::new();
-        for source in &step.sources {
-            let data = match self.port(source.place) {
-                None => self.address(source.place, action),
-                Some(index) => match ports[index].open(signature, bytes)? {
+        let mut sources = [MaybeUninit::<Operand>::uninit(); MAX_OPERANDS];
+        let (mut last_source, mut terms) = (std::ptr::null(), 0);
+        for (source, operand) in step.sources.iter().zip(&mut sources) {
+            last_source = match source.place {
+                Place::Link(index) => match ports[index].open(signature, bytes)? {
                     Some(data) => data,
-                    None => self.landed(action).map_err(|error| ports[index].fault(error))?,
+                    None => self.landed().map_err(|error| ports[index].fault(error))?,
                 },
+                place => self.address(place),
             };
-            sources.push(Operand {
-                data,
+            terms += source.terms;
+            operand.write(Operand {
+                data: last_source,
                 terms: source.terms,
                 wide: source.place == Place::Accumulator,
             });
         }
-        let sources = sources.as_slice();
-        let copied = step.is_copy().then(|| sources[0].data);
-        let streams = self.program.streams
-            && (copied.is_some()
-                || sources.iter().map(|source| source.terms).sum::<u32>() == self.program.ranks);
+        let copied = step.is_copy().then_some(last_source);
+        let streams = self.program.streams && (copied.is_some() || terms == self.program.ranks);
 
-        let (mut targets, mut labels) = (Operands::new(), Operands::new());
-        for target in &step.targets {
-            let (data, is_final) = match self.port(target.place) {
-                None => {
-                    (self.address(target.place, action), matches!(target.place, Place::Output(_)))
-                }
-                Some(index) => {
-                    ports[index].usage.bytes_sent += bytes as u64;
-                    let mut label = Label::new(signature, bytes, Payload::Slot);
-                    let mut data = ports[index].slot(bytes);
-                    if bytes >= DIRECT_BYTES {
-                        let port = &mut ports[index];
-                        // SAFETY: a source holds `bytes` bytes, and stays as it is during this step.
-                        let copied =
-                            copied.map(|data| unsafe { std::slice::from_raw_parts(data, bytes) });
-                        match self.shortcut(action, target, copied, &mut label, port)? {
-                            Shortcut::Sent => continue,
-                            Shortcut::WriteTo(landing) => data = landing,
-                            Shortcut::None => {}
+        let mut targets = [MaybeUninit::<Destination>::uninit(); MAX_OPERANDS];
+        // The last two have a bit for each of the step's targets.
+        let (mut written, mut landed, mut gone) = (0, 0_u32, 0_u32);
+        for (position, target) in step.targets.iter().enumerate() {
+            let (data, is_final) = match target.place {
+                Place::Link(index) => {
+                    let port = &mut ports[index];
+                    port.usage.bytes_sent += bytes as u64;
+                    match if bytes < DIRECT_BYTES {
+                        Way::Slot
+                    } else {
+                        self.way(signature, target.lands, copied, port)?
+                    } {
+                        Way::Slot => (port.slot(bytes), false),
+                        Way::Landing(data) => {
+                            landed |= 1 << position;
+                            (data, true)
+                        }
+                        Way::Gone => {
+                            gone |= 1 << position;
+                            continue;
                         }
                     }
-                    labels.push((index, label));
-                    (data, label.payload == Payload::Landed)
                 }
+                place => (self.address(place), matches!(place, Place::Output(_))),
             };
             if copied != Some(data.cast_const()) {
-                targets.push(Destination {
-                    data,
-                    wide: target.place == Place::Accumulator,
-                    stream: streams && is_final,
-                });
+                let wide = target.place == Place::Accumulator;
+                targets[written].write(Destination { data, wide, stream: streams && is_final });
+                written += 1;
             }
         }
 
-        if bytes != 0 && targets.len != 0 {
-            // SAFETY: every pointer covers this round's elements, and the plan checker proves that a
-            // target overlaps a source only by being the same range.
+        if bytes != 0 && written != 0 {
+            // SAFETY: the loops above initialised that many of each. Every pointer covers this round's
+            // elements, and the plan checker proves that a target overlaps a source only by being it.
             unsafe {
+                let targets = std::slice::from_raw_parts(targets.as_ptr().cast(), written);
+                let sources = std::slice::from_raw_parts(
+                    sources.as_ptr().cast(),
+                    step.sources.len().min(MAX_OPERANDS),
+                );
                 match copied {
-                    Some(source) => reduce::copy(source, targets.as_slice(), bytes),
-                    None => self.program.reducer.run(sources, targets.as_slice(), action.len),
+                    Some(source) => reduce::copy(source, targets, bytes),
+                    None => self.program.reducer.run(sources, targets, self.action.len),
                 }
             }
         }
 
-        for &(index, label) in labels.as_slice() {
-            ports[index].publish(label);
-            ports[index].push()?;
+        for (position, target) in step.targets.iter().enumerate() {
+            if let Place::Link(index) = target.place
+                && gone & 1 << position == 0
+            {
+                let payload =
+                    if landed & 1 << position == 0 { Payload::Slot } else { Payload::Landed };
+                ports[index].publish(self.label(signature, payload, target.lands))?;
+            }
         }
-        for index in step.sources.iter().filter_map(|source| self.port(source.place)) {
-            ports[index].consume();
+        for source in &step.sources {
+            if let Place::Link(index) = source.place {
+                ports[index].consume();
+            }
         }
         Ok(())
     }
 
     /// Finds a way past the slot for a large message. `copied` is its bytes, if they exist already.
-    fn shortcut(
+    #[inline(never)]
+    fn way(
         &self,
-        action: Action<'_>,
-        target: &Target,
-        copied: Option<&[u8]>,
-        label: &mut Label,
+        call: Signature,
+        lands: Option<usize>,
+        copied: Option<*const u8>,
         port: &mut Port,
-    ) -> Result<Shortcut, Fault> {
-        label.lands = target.lands.map(|offset| self.bytes(offset + action.start) as u64);
+    ) -> Result<Way, Fault> {
+        let (step, label) = (self.action.step, self.label(call, Payload::Slot, lands));
         if let Some(offset) = label.lands
-            && let Some(landing) = port.landing(label.signature, offset, label.len)?
+            && let Some(landing) = port.landing(call, offset, label.len)?
         {
-            label.payload = Payload::Landed;
-            return Ok(Shortcut::WriteTo(landing));
+            return Ok(Way::Landing(landing));
         }
-        let Some(bytes) = copied else { return Ok(Shortcut::None) };
-        let (buffer, offset) = match action.step.sources[0].place {
-            Place::Input(offset) if action.step.lends => (self.input.shared.as_ref(), offset),
-            Place::Output(offset) if action.step.lends => (self.output.shared.as_ref(), offset),
+        let Some(data) = copied else { return Ok(Way::Slot) };
+        let (buffer, offset) = match step.sources[0].place {
+            Place::Input(offset) if step.lends => (self.run.shared_input.as_ref(), offset),
+            Place::Output(offset) if step.lends => (self.run.shared_output.as_ref(), offset),
             _ => (None, 0),
         };
-        let shared = buffer.map(|span| (span, self.bytes(offset + action.start)));
-        Ok(if port.send_without_copy(*label, bytes, shared)? {
-            Shortcut::Sent
-        } else {
-            Shortcut::None
-        })
+        let shared = buffer.map(|span| (span, self.bytes(offset + self.action.start)));
+        // SAFETY: a source holds this round's bytes, and stays as it is during the round.
+        let bytes = unsafe { std::slice::from_raw_parts(data, label.len) };
+        Ok(if port.send_without_copy(label, bytes, shared)? { Way::Gone } else { Way::Slot })
+    }
+
+    #[inline(always)]
+    fn label(&self, signature: Signature, payload: Payload, lands: Option<usize>) -> Label {
+        let len = self.bytes(self.action.len);
+        let lands = lands.filter(|_| len >= DIRECT_BYTES);
+        Label {
+            signature,
+            len,
+            payload,
+            lands: lands.map(|offset| self.bytes(offset + self.action.start) as u64),
+        }
     }
 
     /// Where a message that skipped its slot now lies.
-    fn landed(&self, action: Action<'_>) -> io::Result<*const u8> {
-        if self.output.shared.as_ref().is_some_and(|span| span.memory().is_withdrawn()) {
+    #[inline(always)]
+    fn landed(&self) -> io::Result<*const u8> {
+        if self.run.shared_output.as_ref().is_some_and(|span| span.memory().is_withdrawn()) {
             return Err(io::Error::other("the output buffer was in a call that failed meanwhile"));
         }
-        match self.final_place(action) {
+        match self.final_place() {
             Some(place) => Ok(place),
-            None if action.len == 0 => Ok(std::ptr::dangling()),
+            None if self.action.len == 0 => Ok(std::ptr::dangling()),
             None => Err(io::Error::new(io::ErrorKind::InvalidData, "a message landed uninvited")),
         }
     }
 
-    /// The place in the output to which `action` merely copies its source.
-    #[inline]
-    fn final_place(&self, action: Action<'_>) -> Option<*mut u8> {
-        let mut places = action.step.targets.iter().map(|target| target.place);
+    /// The place in the output to which the round merely copies its source.
+    #[inline(always)]
+    fn final_place(&self) -> Option<*mut u8> {
+        let mut places = self.action.step.targets.iter().map(|target| target.place);
         let place = places.find(|place| matches!(place, Place::Output(_)))?;
-        action.step.is_copy().then(|| self.address(place, action))
+        self.action.step.is_copy().then(|| self.address(place))
     }
 
-    #[inline]
-    fn address(&self, place: Place, action: Action<'_>) -> *mut u8 {
+    #[inline(always)]
+    fn address(&self, place: Place) -> *mut u8 {
         match place {
             Place::Input(offset) => {
-                (self.input.address + self.bytes(offset + action.start)) as *mut u8
+                (self.run.input + self.bytes(offset + self.action.start)) as *mut u8
             }
             Place::Output(offset) => {
-                (self.output.address + self.bytes(offset + action.start)) as *mut u8
+                (self.run.output + self.bytes(offset + self.action.start)) as *mut u8
             }
             Place::Scratch(offset) => self.scratch.wrapping_add(self.bytes(offset)),
             Place::Accumulator => self.accumulator,
@@ -224,19 +233,8 @@ impl Context<'_> {
         }
     }
 
-    #[inline]
-    fn port(&self, place: Place) -> Option<usize> {
-        place.link().map(|route| self.program.ports[route])
-    }
-
-    #[inline]
+    #[inline(always)]
     fn bytes(&self, elements: usize) -> usize {
         elements * self.program.element_bytes
     }
-}
-
-enum Shortcut {
-    None,
-    Sent,
-    WriteTo(*mut u8),
 }

@@ -22,7 +22,7 @@ pub struct Cursor {
 
 impl Cursor {
     /// What the lane does next, or `None` when it has finished.
-    #[inline]
+    #[inline(always)]
     pub fn action<'a>(&self, lane: &'a Lane) -> Option<Action<'a>> {
         let phase = lane.phases.get(self.phase)?;
         let step = &phase.steps[self.step];
@@ -30,7 +30,7 @@ impl Cursor {
     }
 
     /// Moves past the current action.
-    #[inline]
+    #[inline(always)]
     pub fn advance(&mut self, lane: &Lane) {
         let phase = &lane.phases[self.phase];
         let first_with_work = |from: usize, start: usize| {

@@ -126,6 +126,12 @@ pub trait Carrier: Send {
         Ok(())
     }
 
+    /// Whether both ends map the same rings, so that [`progress`](Self::progress) and
+    /// [`fetch`](Self::fetch) have nothing to do and need not be called.
+    fn is_direct(&self) -> bool {
+        false
+    }
+
     /// Whether dropping the carrier now would lose nothing that was sent.
     fn is_settled(&self) -> bool {
         true
