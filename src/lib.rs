@@ -15,6 +15,7 @@
 mod buffer;
 mod communicator;
 mod control;
+pub mod cuda;
 mod device;
 mod engine;
 mod error;
@@ -33,6 +34,7 @@ pub use ccl_core::element::{DataType, Element, F8E4M3, F8E5M2, Op, bf16, f16};
 
 pub use self::buffer::{Buffer, BufferMut, OwnedBuffers};
 pub use self::communicator::{Communicator, Group, Pending, Survivors};
+pub use self::device::Gpu;
 pub use self::error::{Error, Peer, Result};
 pub use self::rendezvous::{Store, UniqueId};
 #[doc(hidden)]

@@ -19,6 +19,8 @@ use std::ops::Range;
 pub use ccl_core::call::Call;
 
 use crate::DataType;
+#[doc(hidden)]
+pub use crate::device::{Allocation, Scalar, Scratch};
 use crate::engine::Direction;
 
 /// A GPU's stream: a `CUstream` or a `hipStream_t`. Null is the default stream.

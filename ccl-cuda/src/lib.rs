@@ -1,4 +1,16 @@
-//! The CUDA back end of ccl.
+//! The CUDA back end of ccl: the driver trait of `ccl-gpu`, and the compiled kernel.
+//!
+//! Programs use the `ccl` library instead.
 
-/// The kernel, as `cargo xtask kernels` compiles it.
-pub const PTX: &str = include_str!("walk.ptx");
+#![doc(hidden)]
+
+mod api;
+mod context;
+mod driver;
+mod pointer;
+
+pub use cudarc;
+
+pub use self::api::driver_version;
+pub use self::context::{Cuda, current_ordinal, device_count, open};
+pub use self::pointer::{Location, locate};

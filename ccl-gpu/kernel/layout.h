@@ -11,7 +11,7 @@ constexpr u32 MAX_OPERANDS = 8;
 constexpr u32 MAX_LANES = 128;
 constexpr u32 MAX_PORTS = 512;
 // A program of this many words travels in the launch's arguments.
-constexpr u32 INLINE_WORDS = 224;
+constexpr u32 INLINE_WORDS = 256;
 
 // Between GPUs, a message of at most this many bytes travels in tagged lines and needs no fence.
 constexpr u32 SMALL_BYTES = 4096;
@@ -92,18 +92,21 @@ struct Launch {
     u32 flags, unused;
     u64 words[INLINE_WORDS];
 };
+static_assert(sizeof(Launch) == 2192, "as in layout.rs");
 
 // Byte offsets in a communicator's state, in GPU memory.
 constexpr u32 STATE_FAILED = 0;
 constexpr u32 STATE_LAUNCHES = 8;
 constexpr u32 STATE_ARRIVED = 16;
-constexpr u32 STATE_CARRIED = 24;
+constexpr u32 STATE_REPLAYED = 24;
 
 // Byte offsets in a communicator's status, in pinned host memory. The host writes only the first.
 constexpr u32 STATUS_ABORT = 0;
+// Tickets.
 constexpr u32 STATUS_STARTED = 128;
 constexpr u32 STATUS_FINISHED = 136;
-constexpr u32 STATUS_CARRIED = 144;
+// How many carried launches have finished as part of a graph.
+constexpr u32 STATUS_REPLAYED = 144;
 // cause | peer << 32, our bytes | theirs << 32, our signature, theirs.
 constexpr u32 STATUS_FAULT = 256;
 // Per block: (peer + 1) | episode << 16, or 0; a spare word; the signature.

@@ -83,6 +83,8 @@ DEVICE bool move_data(const Launch &launch, const Job &job) {
     const Flags sources = job.forms[SOURCES], targets = job.forms[TARGETS];
     // A long copy gains nothing from staging: its bytes are shifted straight to each target.
     const bool unstaged = copies && sources.any(SHIFTED) && job.bytes > SMALL_BYTES;
+    const bool has_landed = copies && job.targets == 1 && job.operands[TARGETS][0].memory == job.operands[SOURCES][0].memory;
+    if (has_landed) return true;
 
     if (sources.any(SHIFTED | LINES) && !unstaged) {
         bool failed = false;

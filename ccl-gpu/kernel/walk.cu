@@ -119,14 +119,12 @@ DEVICE void leave(const Launch &launch, bool failed) {
 
     if (launch.blocks > 1) store_relaxed(launch.state + STATE_ARRIVED, 0);
     store_relaxed(launch.state + STATE_LAUNCHES, block.launches + 1);
-    // The host may now reuse the program. Every load from it has returned, since it steered a thread.
+    // Pairs with the acquires in `Status`: the progress thread sees every post before it rests.
+    const bool carried = launch.flags & LAUNCH_CARRIED;
+    if (carried) fence();
+    // The host may now reuse the program, since every block stored its copy before it arrived.
     if (launch.ticket) store_relaxed(launch.status + STATUS_FINISHED, launch.ticket);
-    if (launch.flags & LAUNCH_CARRIED) {
-        const u64 carried = fetch_add(launch.state + STATE_CARRIED, 1) + 1;
-        // Pairs with the acquire in `Status::carried`: the thread sees every post before it rests.
-        fence();
-        store_relaxed(launch.status + STATUS_CARRIED, carried);
-    }
+    else if (carried) store_relaxed(launch.status + STATUS_REPLAYED, fetch_add(launch.state + STATE_REPLAYED, 1) + 1);
 }
 
 KERNEL(CONTROL_THREADS + MAX_WORKERS) void ccl_walk(BY_VALUE Launch launch) {

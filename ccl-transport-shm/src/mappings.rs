@@ -20,11 +20,7 @@ pub struct Mappings {
 
 impl Mappings {
     /// Sends the neighbour `memory` unless it has it already, and returns its key.
-    pub fn offer(
-        &mut self,
-        socket: BorrowedFd<'_>,
-        memory: &Arc<Memory>,
-    ) -> Option<u64> {
+    pub fn offer(&mut self, socket: BorrowedFd<'_>, memory: &Arc<Memory>) -> Option<u64> {
         let key = memory.id();
         if self.offered.contains_key(&key) {
             return Some(key);

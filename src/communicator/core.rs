@@ -31,7 +31,6 @@ pub(crate) struct Core {
     pub transports: Transports,
     pub peers: Arc<Peers>,
     pub health: Arc<Health>,
-    #[expect(dead_code, reason = "for the device path")]
     pub topology: Arc<Topology>,
     pub collectives: Arc<Engine>,
     pub device: Device,
@@ -85,7 +84,7 @@ impl Core {
             health,
             topology,
             collectives,
-            device: Device,
+            device: Device::default(),
             transfers,
             progress,
             control,
@@ -182,15 +181,16 @@ impl Core {
         }
     }
 
-    /// Returns once no call on host buffers is in flight. The communicator must have failed.
+    /// Returns once no call is in flight. The communicator must have failed.
     pub(super) fn end_calls(&self) {
         self.collectives.stop();
         self.transfers.stop();
+        self.device.await_aborted();
     }
 
     /// The last collective that has completed here.
     pub(super) fn completed(&self) -> u64 {
-        self.collectives.completed()
+        self.collectives.completed().min(self.device.completed())
     }
 
     /// Makes an abort of this communicator, past or future, fail `heir` too.
@@ -227,7 +227,7 @@ impl Core {
         }
         let deadline = Instant::now() + GRACE;
         let engines = [&self.collectives, &self.transfers];
-        if !engines.iter().all(|engine| engine.drain(deadline)) {
+        if !engines.iter().all(|engine| engine.drain(deadline)) || !self.device.finish() {
             return self.abort();
         }
         // What a call has sent must arrive, even though the call has returned.

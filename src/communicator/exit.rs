@@ -21,6 +21,15 @@ pub(super) fn watch(core: &Arc<Core>) {
     live.push(Arc::downgrade(core));
 }
 
+/// Makes communicators leave before a library that has been loaded since shuts down, such as a GPU's driver.
+pub(crate) fn leave_first() {
+    static INSTALL: Once = Once::new();
+    // SAFETY: as in `watch`. Whichever handler runs second finds nothing left to do.
+    INSTALL.call_once(|| unsafe {
+        libc::atexit(leave_all);
+    });
+}
+
 extern "C" fn leave_all() {
     // In a forked child, the lock's holder may be a thread that was not copied.
     let live =

@@ -3,7 +3,7 @@
 mod blocking;
 mod canvass;
 mod core;
-mod exit;
+pub(crate) mod exit;
 mod group;
 mod grow;
 mod lineage;
@@ -12,7 +12,7 @@ mod request;
 mod shrink;
 mod split;
 mod started;
-mod tuning;
+pub(crate) mod tuning;
 
 use std::fmt;
 use std::sync::Arc;

@@ -138,7 +138,6 @@ impl Health {
     }
 
     /// Runs `hook` at the first failure, on whichever thread learns of it. It must not wait.
-    #[expect(dead_code, reason = "for the device path")]
     pub fn on_failure(&self, hook: impl FnOnce() + Send + 'static) {
         let mut hooks = self.hooks.lock();
         if self.failed.load(Ordering::Acquire) { hook() } else { hooks.push(Box::new(hook)) }

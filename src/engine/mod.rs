@@ -143,7 +143,6 @@ impl Engine {
     }
 
     /// Gives a collective that runs elsewhere its place in the order.
-    #[expect(dead_code, reason = "for the device path")]
     pub fn record(
         &self,
         call: &Call,

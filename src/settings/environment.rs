@@ -11,6 +11,9 @@ use crate::{Error, Result};
 const NAMES: &[&str] = &[
     "CCL_ADDR",
     "CCL_ALGO",
+    "CCL_GPU_ARENA",
+    "CCL_GPU_BLOCKS",
+    "CCL_GPU_P2P",
     "CCL_JOB",
     "CCL_LANES",
     "CCL_LOG",

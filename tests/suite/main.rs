@@ -6,9 +6,12 @@
 //! |---|---|---|
 //! | `SUITE_MEMORY` | the kinds of memory to use, separated by commas | `host,shared,mixed` |
 //! | `SUITE_BYTES` | the size of the largest buffers | `1300000` |
+//!
+//! On a GPU the kinds are `device`, `registered` (allocated by the communicator) and `device-mixed`.
 
 mod cases;
 mod data;
+mod gpu;
 mod memory;
 #[path = "../support/mod.rs"]
 mod support;
@@ -22,7 +25,7 @@ fn as_launched() {
     let largest = ccl::parse::size(&setting("SUITE_BYTES", "1300000")).unwrap();
     let comm = Communicator::from_env().unwrap();
     for kind in setting("SUITE_MEMORY", "host,shared,mixed").split(',') {
-        let memory = memory::of_kind(kind, &comm);
+        let memory = memory::of_kind(kind, &comm, largest);
         let checked = cases::Suite::new(&comm, &*memory, largest).run();
         println!(
             "rank {} of {}: {checked} calls on {kind} memory were right",
@@ -88,5 +91,59 @@ fn in_reproducible_mode() {
         passes(
             with_tiny_slots(suite(size)).env("CCL_REPRODUCIBLE", 1).env("SUITE_MEMORY", "mixed"),
         );
+    }
+}
+
+mod simulated_gpu {
+    use super::*;
+
+    /// Each rank has a GPU of its own.
+    fn job(size: usize, memory: &str) -> Job {
+        let job = suite(size).env("LD_LIBRARY_PATH", ccl_sim_gpu::library_dir().display());
+        job.env("CCL_SIM_DEVICES", size).env("SUITE_MEMORY", memory).env("SUITE_BYTES", "400K")
+    }
+
+    #[test]
+    fn through_peer_memory() {
+        passes(job(1, "device"));
+        passes(job(2, "device,registered"));
+        passes(job(3, "device-mixed").env("CCL_SIM_DEVICES", 1).env("CCL_SIM_SEED", 1));
+    }
+
+    #[test]
+    fn through_host_memory() {
+        passes(job(3, "device-mixed").env("CCL_SIM_PEER_ACCESS", 0).env("CCL_SIM_SEED", 2));
+    }
+
+    #[test]
+    fn through_tcp() {
+        passes(job(3, "device-mixed").env("CCL_TRANSPORT", "tcp"));
+    }
+
+    #[test]
+    fn with_tiny_slots_and_several_lanes() {
+        passes(with_tiny_slots(job(3, "device")).env("CCL_SIM_SEED", 3));
+        passes(with_tiny_slots(job(2, "device")).env("CCL_TRANSPORT", "tcp"));
+    }
+
+    #[test]
+    #[ignore = "takes a minute: .ci/stages/gpu runs it"]
+    fn with_each_algorithm_forced() {
+        for (seed, algorithm) in Algorithm::ALL.iter().enumerate() {
+            let job = with_tiny_slots(job(5, "device-mixed")).env("CCL_SIM_SEED", seed);
+            passes(
+                job.env("CCL_SLOT_SIZE", "8K")
+                    .env("SUITE_BYTES", "400K")
+                    .env("CCL_ALGO", algorithm),
+            );
+        }
+    }
+
+    #[test]
+    #[ignore = "takes a minute: .ci/stages/gpu runs it"]
+    fn in_reproducible_mode() {
+        for size in [3, 9] {
+            passes(job(size, "device").env("CCL_REPRODUCIBLE", 1).env("SUITE_BYTES", "100K"));
+        }
     }
 }

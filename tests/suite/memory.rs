@@ -6,6 +6,8 @@ use std::ops::DerefMut;
 use ccl::Communicator;
 use ccl::raw::Stream;
 
+use crate::gpu::OnGpu;
+
 pub trait Memory {
     /// A buffer that holds `bytes`, aligned to at least 16.
     fn upload(&self, bytes: &[u8]) -> Box<dyn Block + '_>;
@@ -23,11 +25,16 @@ pub trait Block {
     fn download(&self) -> Vec<u8>;
 }
 
-pub fn of_kind<'a>(kind: &str, comm: &'a Communicator) -> Box<dyn Memory + 'a> {
+pub fn of_kind<'a>(kind: &str, comm: &'a Communicator, largest: usize) -> Box<dyn Memory + 'a> {
     match kind {
         "host" => Box::new(Ordinary),
         "shared" => Box::new(Shared(comm)),
-        "mixed" => of_kind(["shared", "shared", "host"][(comm.rank() + 1) % 3], comm),
+        "device" => Box::new(OnGpu::new(comm, None)),
+        "registered" => Box::new(OnGpu::new(comm, Some(largest))),
+        "device-mixed" => {
+            Box::new(OnGpu::new(comm, Some(largest)).registered_if(comm.rank() % 3 != 1))
+        }
+        "mixed" => of_kind(["shared", "shared", "host"][(comm.rank() + 1) % 3], comm, largest),
         _ => panic!("SUITE_MEMORY: there is no {kind:?} memory"),
     }
 }

@@ -235,7 +235,7 @@ impl Flags {
     }
 }
 
-fn variable<T>(name: &str, parse: fn(&str) -> Result<T, String>) -> Result<Option<T>> {
+pub fn variable<T>(name: &str, parse: fn(&str) -> Result<T, String>) -> Result<Option<T>> {
     let value = env::var_os(name).unwrap_or_default();
     match value.to_string_lossy().trim() {
         "" => Ok(None),

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ccl::raw::{Operation, Transfer};
 use ccl::{Collective, Communicator, Op};
 
@@ -132,6 +132,9 @@ impl Bench<'_> {
         }
         self.device.synchronize(self.comm)?;
         self.world.barrier()?;
+        if self.flags.graph_launches != 0 {
+            return self.time_graph(operation);
+        }
         if self.flags.blocking != 0 || self.flags.per_iteration {
             return self.time_in_steps(operation);
         }
@@ -146,6 +149,26 @@ impl Bench<'_> {
         let issued = start.elapsed();
         self.device.synchronize(comm)?;
         Ok(Times { issued, finished: start.elapsed(), each: Vec::new() })
+    }
+
+    /// For `-G`: all iterations are one graph, and the times are those of one launch of it.
+    fn time_graph(&self, operation: Operation<'_>) -> Result<Times> {
+        let Flags {
+            iterations, calls_per_iteration, graph_launches, blocking, per_iteration, ..
+        } = *self.flags;
+        ensure!(
+            blocking == 0 && !per_iteration,
+            "-G (--cudagraph) cannot wait between calls, as -z and -I do"
+        );
+        let calls = u64::from(iterations) * u64::from(calls_per_iteration);
+        let replay =
+            self.device.capture(&|| Ok((0..calls).try_for_each(|_| self.call(operation))?))?;
+        self.world.barrier()?;
+        let start = Instant::now();
+        (0..graph_launches).try_for_each(|_| replay())?;
+        let issued = start.elapsed() / graph_launches;
+        self.device.synchronize(self.comm)?;
+        Ok(Times { issued, finished: start.elapsed() / graph_launches, each: Vec::new() })
     }
 
     /// For `-z` and `-I`, which wait between calls.

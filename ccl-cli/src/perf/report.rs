@@ -55,9 +55,7 @@ impl Header {
             device: identity.index,
             device_hex: identity.bus,
             device_info: identity.name,
-            transports: peers
-                .map(|peer| Ok(comm.transport_to(peer)?.to_string()))
-                .collect::<Result<_>>()?,
+            transports: peers.map(|peer| device.path_to(comm, peer)).collect::<Result<_>>()?,
         })?;
         let mut longest = [own.len() as u64];
         world.all_reduce(&mut longest[..], ccl::Op::Max)?;

@@ -1,5 +1,6 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
+mod gpu_check;
 mod kernels;
 mod sim;
 
@@ -15,6 +16,12 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Build a folder that tests and measures the GPU path on a machine without Rust
+    GpuCheck {
+        /// Build without optimisation, which is quicker but makes the timings meaningless
+        #[arg(long)]
+        dev: bool,
+    },
     /// Compile the GPU kernel to the committed PTX, and check it
     Kernels {
         /// Fail if the committed PTX is stale, instead of rewriting it
@@ -38,6 +45,7 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
+        Task::GpuCheck { dev } => gpu_check::run(dev),
         Task::Kernels { check } => kernels::run(check),
         Task::Sim { command } => sim::run(&command[0], &command[1..]),
         Task::Lab { arguments } => {

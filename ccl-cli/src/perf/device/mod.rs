@@ -1,8 +1,9 @@
 //! Where a benchmark's buffers lie: all that differs between the host and a GPU.
 
+mod cuda;
 mod host;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use ccl::Communicator;
 use ccl::raw::Stream;
 
@@ -29,12 +30,29 @@ impl DeviceKind {
 
 /// Opens the device that the flags ask for, ready for calls on `comm`. All ranks call it together.
 /// `world` holds every rank of the run, so its local rank is the one that picks a GPU.
-pub fn open(flags: &Flags, world: &Communicator, _comm: &Communicator) -> Result<Box<dyn Device>> {
-    match flags.device.unwrap_or(DeviceKind::Host) {
+pub fn open<'a>(
+    flags: &Flags,
+    world: &Communicator,
+    comm: &'a Communicator,
+) -> Result<Box<dyn Device + 'a>> {
+    match flags.device.map_or_else(|| default_kind(world), Ok)? {
         DeviceKind::Host => Ok(Box::new(host::Host::new(flags, world)?)),
+        DeviceKind::Cuda => {
+            Ok(Box::new(cuda::Cuda::new(flags, world, comm).context("--device cuda")?))
+        }
         gpu => bail!("--device {}: this build has no support for that GPU", gpu.name()),
     }
 }
+
+/// A GPU if any rank has one, so that a host whose driver is broken fails instead of hiding.
+fn default_kind(world: &Communicator) -> Result<DeviceKind> {
+    let mut has_cuda = [u8::from(cuda::Cuda::is_present())];
+    world.all_reduce(&mut has_cuda, ccl::Op::Max)?;
+    Ok(if has_cuda == [1] { DeviceKind::Cuda } else { DeviceKind::Host })
+}
+
+/// Launches a graph.
+pub type Replay = Box<dyn Fn() -> Result<()>>;
 
 /// How the header names a device.
 pub struct Identity {
@@ -64,6 +82,16 @@ pub trait Device {
 
     /// Waits until the calls made so far on `comm` have finished.
     fn synchronize(&self, comm: &Communicator) -> Result<()>;
+
+    /// What carries this device's buffers to `peer`.
+    fn path_to(&self, comm: &Communicator, peer: usize) -> Result<String> {
+        Ok(comm.transport_to(peer)?.to_string())
+    }
+
+    /// Records `calls` in a graph instead of running them.
+    fn capture(&self, _calls: &dyn Fn() -> Result<()>) -> Result<Replay> {
+        bail!("-G (--cudagraph) needs a GPU")
+    }
 }
 
 /// A buffer on a device. Copies are complete when they return.

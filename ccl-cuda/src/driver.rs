@@ -1,0 +1,324 @@
+//! The executor's driver trait, call by call.
+//!
+//! Each method makes our context current first. Every pointer that the driver writes is a local of
+//! the type that cuda.h gives, and the trait's own contract covers the addresses and handles.
+#![allow(clippy::undocumented_unsafe_blocks, reason = "argued once, above")]
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::ptr;
+
+use ccl_core::transport::DeviceMemory;
+use ccl_gpu::driver::{Callback, Capture, Event, Gpu, Usage};
+use ccl_gpu::{Driver, Error, Result, Stream};
+use cudarc::driver::sys::CUdevice_attribute::*;
+use cudarc::driver::sys::{self, CUipcMemHandle, CUresult, CUstream};
+
+use crate::api::{Status, call};
+use crate::{Cuda, Location, locate};
+
+/// `CU_EVENT_RECORD_EXTERNAL` and `CU_EVENT_WAIT_EXTERNAL`.
+const EXTERNAL: c_uint = 1;
+
+fn raw(stream: Stream) -> CUstream {
+    stream.0 as CUstream
+}
+
+impl Cuda {
+    /// For releases, whose failure leaves nothing to do.
+    fn release(&self, release: impl FnOnce() -> Result<()>) {
+        if let Err(error) = self.enter_relaxed().and_then(|_current| release()) {
+            tracing::debug!("cannot release a GPU resource: {error}");
+        }
+    }
+}
+
+impl Driver for Cuda {
+    fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
+    // Memory from a pool could be neither exported nor registered with a NIC.
+    fn allocate(&self, bytes: usize, _usage: Usage) -> Result<usize> {
+        let (_current, mut address) = (self.enter_relaxed()?, 0);
+        unsafe { call!(self.api, cuMemAlloc_v2(&mut address, bytes))? };
+        Ok(address as usize)
+    }
+
+    unsafe fn free(&self, address: usize) {
+        self.release(|| unsafe { call!(self.api, cuMemFree_v2(address as u64)) });
+    }
+
+    unsafe fn zero(&self, address: usize, bytes: usize) -> Result<()> {
+        let (_current, api, mut stream) = (self.enter_relaxed()?, self.api, ptr::null_mut());
+        unsafe {
+            call!(
+                api,
+                cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as c_uint)
+            )?;
+            let zeroed = call!(api, cuMemsetD8Async(address as u64, 0, bytes, stream));
+            zeroed
+                .and(call!(api, cuStreamSynchronize(stream)))
+                .and(call!(api, cuStreamDestroy_v2(stream)))
+        }
+    }
+
+    unsafe fn allocate_on(&self, stream: Stream, bytes: usize) -> Result<usize> {
+        let (_current, mut address) = (self.enter_relaxed()?, 0);
+        unsafe { call!(self.api, cuMemAllocAsync(&mut address, bytes.max(1), raw(stream)))? };
+        Ok(address as usize)
+    }
+
+    unsafe fn free_on(&self, stream: Stream, address: usize) -> Result<()> {
+        let _current = self.enter_relaxed()?;
+        unsafe { call!(self.api, cuMemFreeAsync(address as u64, raw(stream))) }
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<usize> {
+        let (_current, mut address) = (self.enter_relaxed()?, ptr::null_mut());
+        unsafe {
+            call!(self.api, cuMemHostAlloc(&mut address, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP))?
+        };
+        Ok(address as usize)
+    }
+
+    unsafe fn free_pinned(&self, address: usize) {
+        self.release(|| unsafe { call!(self.api, cuMemFreeHost(address as *mut c_void)) });
+    }
+
+    unsafe fn pin(&self, address: usize, bytes: usize) -> Result<usize> {
+        let (_current, host, mut device) = (self.enter_relaxed()?, address as *mut c_void, 0);
+        unsafe {
+            call!(self.api, cuMemHostRegister_v2(host, bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP))?;
+            call!(self.api, cuMemHostGetDevicePointer_v2(&mut device, host, 0))
+                .inspect_err(|_| self.unpin(address))?;
+        }
+        Ok(device as usize)
+    }
+
+    unsafe fn unpin(&self, address: usize) {
+        self.release(|| unsafe { call!(self.api, cuMemHostUnregister(address as *mut c_void)) });
+    }
+
+    unsafe fn export(&self, address: usize) -> Result<Vec<u8>> {
+        let (_current, mut handle) = (self.enter_relaxed()?, CUipcMemHandle { reserved: [0; 64] });
+        unsafe { call!(self.api, cuIpcGetMemHandle(&mut handle, address as u64))? };
+        Ok(handle.reserved.map(|byte| byte.to_ne_bytes()[0]).into())
+    }
+
+    fn import(&self, name: &[u8]) -> Result<usize> {
+        let name = <[u8; 64]>::try_from(name)
+            .map_err(|_| Error::Device("its GPU is not a CUDA device".into()))?;
+        let (handle, mut address) = (CUipcMemHandle { reserved: name.map(|byte| byte as _) }, 0);
+        let (_current, flags) =
+            (self.enter_relaxed()?, sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+        unsafe { call!(self.api, cuIpcOpenMemHandle_v2(&mut address, handle, flags as c_uint))? };
+        Ok(address as usize)
+    }
+
+    unsafe fn close(&self, address: usize) {
+        self.release(|| unsafe { call!(self.api, cuIpcCloseMemHandle(address as u64)) });
+    }
+
+    unsafe fn reach(&self, other: &Gpu) -> Result<()> {
+        if other.context == self.gpu.context {
+            return Ok(());
+        }
+        let (_current, mut possible) = (self.enter_relaxed()?, 0);
+        unsafe {
+            call!(
+                self.api,
+                cuDeviceCanAccessPeer(
+                    &mut possible,
+                    self.gpu.ordinal as c_int,
+                    other.ordinal as c_int
+                )
+            )?
+        };
+        if possible == 0 {
+            return Err(Error::Device(format!(
+                "GPU {} has no peer access to GPU {}",
+                self.gpu.ordinal, other.ordinal
+            )));
+        }
+        match unsafe { (self.api.cuCtxEnablePeerAccess)(other.context as _, 0) } {
+            status if status.0 == CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as c_uint => {
+                Ok(())
+            }
+            status => self.api.check("cuCtxEnablePeerAccess", status),
+        }
+    }
+
+    unsafe fn offer_to_nic(&self, address: usize, bytes: usize) -> DeviceMemory {
+        // CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, which cudarc lacks when it is built for CUDA 11.
+        const DMA_BUF_SUPPORTED: c_uint = 124;
+        const DMA_BUF_FD: c_uint = 1;
+        let mut memory = DeviceMemory::default();
+        // Where a CPU shares the GPU's memory coherently, data and labels take different paths to it.
+        memory.needs_flush = self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) < 9
+            || self.attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES)
+                != 0;
+        let Ok(_current) = self.enter_relaxed() else { return memory };
+        let (api, on, mut supported, mut file): (_, c_uint, c_int, c_int) = (self.api, 1, 0, -1);
+        unsafe {
+            let sync_memops = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS as c_uint;
+            let _ =
+                (api.cuPointerSetAttribute)((&raw const on).cast(), sync_memops, address as u64);
+            let _ = (api.cuDeviceGetAttribute)(
+                &mut supported,
+                DMA_BUF_SUPPORTED,
+                self.context().cu_device(),
+            );
+            if supported != 0 {
+                match call!(
+                    api,
+                    cuMemGetHandleForAddressRange(
+                        (&raw mut file).cast(),
+                        address as u64,
+                        bytes,
+                        DMA_BUF_FD,
+                        0
+                    )
+                ) {
+                    Ok(()) => memory.dma_buf = Some((OwnedFd::from_raw_fd(file), 0)),
+                    Err(error) => tracing::info!("{} gives no dma-buf: {error}", self.gpu.name),
+                }
+            }
+        }
+        memory
+    }
+
+    fn check_address(&self, address: usize) -> Result<()> {
+        let (_current, ours) = (self.enter()?, self.gpu.ordinal);
+        let place = match locate(address) {
+            Location::Device(other) if other != ours => format!("on GPU {other}"),
+            Location::Host => "not GPU memory".to_owned(),
+            _ => return Ok(()),
+        };
+        Err(Error::Argument(format!(
+            "the buffer at {address:#x} is {place}, but the communicator is attached to GPU {ours}"
+        )))
+    }
+
+    unsafe fn check_stream(&self, stream: Stream) -> Result<()> {
+        let (_current, mut context) = (self.enter()?, ptr::null_mut());
+        let owner = unsafe { call!(self.api, cuStreamGetCtx(raw(stream), &mut context)) };
+        if owner.is_ok() && context as usize == self.gpu.context {
+            return Ok(());
+        }
+        let ours = self.gpu.ordinal;
+        Err(Error::Argument(format!(
+            "the stream does not belong to the context of GPU {ours} to which the communicator is attached"
+        )))
+    }
+
+    unsafe fn launch(
+        &self,
+        stream: Stream,
+        blocks: u32,
+        threads: u32,
+        argument: &[u8],
+    ) -> Result<()> {
+        let (_current, mut arguments) = (self.enter()?, [argument.as_ptr() as *mut c_void]);
+        let (function, arguments) = (self.function(), arguments.as_mut_ptr());
+        unsafe {
+            call!(
+                self.api,
+                cuLaunchKernel(
+                    function,
+                    blocks,
+                    1,
+                    1,
+                    threads,
+                    1,
+                    1,
+                    0,
+                    raw(stream),
+                    arguments,
+                    ptr::null_mut()
+                )
+            )
+        }
+    }
+
+    fn create_event(&self) -> Result<Event> {
+        let (_current, mut event) = (self.enter_relaxed()?, ptr::null_mut());
+        unsafe {
+            call!(
+                self.api,
+                cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint)
+            )?
+        };
+        Ok(Event(event as usize))
+    }
+
+    unsafe fn destroy_event(&self, event: Event) {
+        self.release(|| unsafe { call!(self.api, cuEventDestroy_v2(event.0 as _)) });
+    }
+
+    unsafe fn record(&self, stream: Stream, event: Event, on_replay: bool) -> Result<()> {
+        let (_current, flags) = (self.enter()?, if on_replay { EXTERNAL } else { 0 });
+        unsafe { call!(self.api, cuEventRecordWithFlags(event.0 as _, raw(stream), flags)) }
+    }
+
+    unsafe fn wait(&self, stream: Stream, event: Event, on_replay: bool) -> Result<()> {
+        let (_current, flags) = (self.enter()?, if on_replay { EXTERNAL } else { 0 });
+        unsafe { call!(self.api, cuStreamWaitEvent(raw(stream), event.0 as _, flags)) }
+    }
+
+    unsafe fn is_complete(&self, event: Event) -> Result<bool> {
+        let _current = self.enter_relaxed()?;
+        match unsafe { (self.api.cuEventQuery)(event.0 as _) } {
+            Status(status) if status == CUresult::CUDA_ERROR_NOT_READY as c_uint => Ok(false),
+            status => self.api.check("cuEventQuery", status).map(|()| true),
+        }
+    }
+
+    unsafe fn capture(&self, stream: Stream) -> Result<Option<Capture>> {
+        use sys::CUstreamCaptureStatus::*;
+        let (_current, mut status, mut id, mut graph) = (self.enter()?, 0, 0, ptr::null_mut());
+        unsafe {
+            call!(
+                self.api,
+                cuStreamGetCaptureInfo_v2(
+                    raw(stream),
+                    &mut status,
+                    &mut id,
+                    &mut graph,
+                    ptr::null_mut(),
+                    ptr::null_mut()
+                )
+            )?
+        };
+        if status == CU_STREAM_CAPTURE_STATUS_INVALIDATED as c_uint {
+            return Err(Error::Device("the stream's graph capture has been invalidated".into()));
+        }
+        Ok((status == CU_STREAM_CAPTURE_STATUS_ACTIVE as c_uint)
+            .then_some(Capture { id, graph: graph as usize }))
+    }
+
+    unsafe fn enqueue_callback(
+        &self,
+        stream: Stream,
+        callback: Callback,
+        data: *mut c_void,
+    ) -> Result<()> {
+        let _current = self.enter()?;
+        unsafe { call!(self.api, cuLaunchHostFunc(raw(stream), callback, data)) }
+    }
+
+    unsafe fn when_destroyed(
+        &self,
+        capture: Capture,
+        callback: Callback,
+        data: *mut c_void,
+    ) -> Result<()> {
+        let (_current, mut object) = (self.enter_relaxed()?, ptr::null_mut());
+        let unwaited = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as c_uint;
+        let moved = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as c_uint;
+        unsafe {
+            call!(self.api, cuUserObjectCreate(&mut object, data, callback, 1, unwaited))?;
+            call!(self.api, cuGraphRetainUserObject(capture.graph as _, object, 1, moved))
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! What the host and the kernel share. `kernel/layout.h` explains it all.
+
+use bytemuck::{Pod, Zeroable};
+
+macro_rules! constants {
+    ($($name:ident: $type:ty = $value:literal;)*) => {
+        $(pub const $name: $type = $value;)*
+
+        #[test]
+        fn the_kernel_has_the_same_constants() {
+            let header = include_str!("../kernel/layout.h");
+            $(assert!(header.contains(concat!(" ", stringify!($name), " = ", $value, ";")), stringify!($name));)*
+            assert!(header.contains(&format!("MAX_OPERANDS = {};", ccl_core::reduce::MAX_OPERANDS)));
+            assert!(header.contains(&format!("sizeof(Launch) == {},", size_of::<Launch>())));
+        }
+    };
+}
+
+constants! {
+    CONTROL_THREADS: usize = 64;
+    MAX_WORKERS: usize = 448;
+    MAX_BLOCKS: usize = 256;
+    MAX_LANES: usize = 128;
+    MAX_PORTS: usize = 512;
+    INLINE_WORDS: usize = 256;
+    SMALL_BYTES: usize = 4096;
+    HEADER_BYTES: usize = 128;
+    SECTION_WORDS: usize = 2;
+    PORT_WORDS: usize = 6;
+    PHASE_WORDS: usize = 2;
+    STEP_WORDS: usize = 3;
+    DIRECT_OPERAND_WORDS: usize = 4;
+    STEP_COPIES: u64 = 256;
+    STEP_DIVIDES: u64 = 512;
+    STEP_WIDE_SOURCE: u64 = 1024;
+    STEP_WIDE_TARGET: u64 = 2048;
+    STEP_DIRECT: u64 = 4096;
+    STEP_DRAINS: u64 = 8192;
+    KIND_INPUT: u64 = 0;
+    KIND_OUTPUT: u64 = 1;
+    KIND_SCRATCH: u64 = 2;
+    KIND_ACCUMULATOR: u64 = 3;
+    KIND_LINK: u64 = 4;
+    FAMILY_INT8: u32 = 0;
+    FAMILY_INT32: u32 = 1;
+    FAMILY_INT64: u32 = 2;
+    FAMILY_F16: u32 = 3;
+    FAMILY_BF16: u32 = 4;
+    FAMILY_F32: u32 = 5;
+    FAMILY_F64: u32 = 6;
+    FAMILY_E4M3: u32 = 7;
+    FAMILY_E5M2: u32 = 8;
+    FAMILY_SIGNED_MEAN: u32 = 9;
+    FAMILY_UNSIGNED_MEAN: u32 = 10;
+    FOLD_ADD: u32 = 0;
+    FOLD_MULTIPLY: u32 = 1;
+    FOLD_GREATER: u32 = 2;
+    LAUNCH_CARRIED: u32 = 1;
+    LAUNCH_EXPOSES: u32 = 2;
+    STATUS_ABORT: usize = 0;
+    STATUS_STARTED: usize = 128;
+    STATUS_FINISHED: usize = 136;
+    STATUS_REPLAYED: usize = 144;
+    STATUS_FAULT: usize = 256;
+    STATUS_WAITS: usize = 384;
+    WAIT_BYTES: usize = 32;
+    FAULT_WITHDRAWN: u64 = 2;
+}
+
+/// The size of a communicator's state, which only kernels read.
+pub const STATE_BYTES: usize = 128;
+/// The size of a port's saved position.
+pub const POSITION_BYTES: usize = 16;
+
+/// The kernel's argument.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Launch {
+    pub sequence: u64,
+    pub input: u64,
+    pub output: u64,
+    pub program: u64,
+    pub mirror: u64,
+    pub state: u64,
+    pub status: u64,
+    pub ticket: u64,
+    pub seed: u64,
+    pub seed_address: u64,
+    pub flip: u64,
+    pub divisor: f64,
+    pub reciprocal: f64,
+    pub blocks: u32,
+    pub threads: u32,
+    pub stride: u32,
+    pub spoiled_ranges: u32,
+    pub family: u32,
+    pub fold: u32,
+    pub element_bytes: u32,
+    pub ranks: u32,
+    pub flags: u32,
+    pub unused: u32,
+    pub words: [u64; INLINE_WORDS],
+}

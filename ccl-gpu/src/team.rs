@@ -1,0 +1,69 @@
+//! What the executor needs of its communicator.
+
+use std::io;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use ccl_core::call::Signature;
+use ccl_core::executor::Fault;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, LinkId, Network, NetworkLink, Result};
+
+/// A kernel that has been waiting for a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Wait {
+    pub peer: usize,
+    pub signature: Signature,
+    pub since: Instant,
+}
+
+/// The communicator, for as long as the executor lives.
+pub trait Team: Send + Sync {
+    /// The link, opened with [`Network::open`] at both ends if this is its first use.
+    fn link(&self, id: LinkId) -> Result<Arc<NetworkLink>>;
+
+    /// Starts a thread whose events go to the communicator's log.
+    fn spawn(&self, name: &str, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>>;
+
+    /// Fails the communicator. Called from the progress thread.
+    fn fail(&self, fault: Fault);
+
+    /// Whether the communicator has failed, for any reason.
+    fn has_failed(&self) -> bool;
+
+    /// Called from the progress thread some tens of times a second, with the longest wait.
+    fn watch(&self, wait: Option<Wait>);
+}
+
+/// The communicator, during a call that all ranks make together.
+pub trait Meeting {
+    /// Every rank's bytes, in rank order.
+    fn all_gather(&mut self, ours: &[u8]) -> Result<Vec<Vec<u8>>>;
+
+    /// From now on peers may open links, which `network` must serve.
+    fn accept_links(&mut self, network: &Arc<Network>);
+}
+
+/// Every rank's value, or else the first rank's error, so that all fail together.
+pub(crate) fn share<T: Serialize + DeserializeOwned>(
+    meeting: &mut dyn Meeting,
+    ours: Result<T>,
+) -> Result<Vec<T>> {
+    let bytes = postcard::to_stdvec(&ours).expect("our messages serialise");
+    let decode = |(rank, bytes): (usize, &Vec<u8>)| {
+        let theirs = postcard::from_bytes::<Result<T>>(bytes);
+        let theirs = theirs.unwrap_or_else(|_| Err(Error::Device("it is in another call".into())));
+        theirs.map_err(|error| Error::Device(format!("rank {rank}: {error}")))
+    };
+    meeting.all_gather(&bytes)?.iter().enumerate().map(decode).collect()
+}
+
+/// Goes on only if every rank has succeeded.
+pub(crate) fn agree<T>(meeting: &mut dyn Meeting, ours: Result<T>) -> Result<T> {
+    share(meeting, ours.as_ref().map(drop).map_err(Error::clone))?;
+    ours
+}

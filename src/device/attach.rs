@@ -1,0 +1,139 @@
+//! Attaching a communicator to a GPU.
+
+use std::sync::Arc;
+
+use ccl_core::algorithm::LinkModel;
+use ccl_cuda::Cuda;
+use ccl_cuda::cudarc::driver::CudaContext;
+use ccl_gpu::{Driver, Executor, Settings};
+use parking_lot::Mutex;
+
+use super::team::{Crew, Together};
+use super::{Attached, local_error, shared_error};
+use crate::communicator::{Core, exit, tuning};
+use crate::settings::parse;
+use crate::{Communicator, Error, Result, TransportKind};
+
+/// A GPU that a communicator can be [attached](Communicator::attach) to.
+#[derive(Clone, Debug)]
+pub struct Gpu(Vendor);
+
+#[derive(Clone, Debug)]
+enum Vendor {
+    CudaOrdinal(usize),
+    Cuda(Arc<CudaContext>),
+}
+
+impl Gpu {
+    /// The primary context of an NVIDIA GPU, which is the one that CUDA's runtime and PyTorch use.
+    pub fn cuda(ordinal: usize) -> Self {
+        Self(Vendor::CudaOrdinal(ordinal))
+    }
+
+    fn load(&self) -> ccl_gpu::Result<Arc<dyn Driver>> {
+        match &self.0 {
+            Vendor::CudaOrdinal(ordinal) => Ok(Cuda::load(&ccl_cuda::open(*ordinal)?)?),
+            Vendor::Cuda(context) => Ok(Cuda::load(context)?),
+        }
+    }
+}
+
+impl From<&Arc<CudaContext>> for Gpu {
+    fn from(context: &Arc<CudaContext>) -> Self {
+        Self(Vendor::Cuda(context.clone()))
+    }
+}
+
+impl Communicator {
+    /// Lets calls take the buffers of this GPU. All ranks must call it, like a collective, and only once.
+    ///
+    /// It loads the kernel and sets aside all the memory that calls will need, which may wait for the
+    /// GPU's work so far. If one rank cannot, all get an error that names it, and calls on host buffers
+    /// still work.
+    pub fn attach(&self, gpu: impl Into<Gpu>) -> Result<()> {
+        let core = &*self.core;
+        core.check_process()?;
+        let (_log, _attaching) = (core.health.log.enter(), core.device.attaching.lock());
+        core.health.check()?;
+        if let Some(ordinal) = self.gpu() {
+            return Err(Error::Argument(format!(
+                "the communicator is attached to GPU {ordinal} already"
+            )));
+        }
+        // A rank that cannot go on must still meet the others, to tell them so.
+        let mut settings = defaults(core);
+        let read = read_settings(core, &mut settings);
+        let driver = read
+            .clone()
+            .map_err(|error| ccl_gpu::Error::Device(error.to_string()))
+            .and_then(|()| gpu.into().load());
+        let own_error =
+            read.and(driver.as_ref().map(drop).map_err(|error| local_error(error.clone())));
+
+        let crew = Arc::new(Crew::new(&core.peers, &core.transports));
+        let executor = Executor::attach(
+            driver,
+            settings,
+            crew.clone(),
+            &mut Together { comm: self, crew: &crew },
+        );
+        let executor = own_error.and(executor.map_err(|error| shared_error(core, error)))?;
+        core.health.on_failure(executor.abort_hook());
+        exit::leave_first();
+        let (gpu, lanes) = (executor.driver().gpu(), executor.planner().tuning().lanes);
+        tracing::info!(
+            "attached to GPU {} ({} at {}), with {lanes} lanes",
+            gpu.ordinal,
+            gpu.name,
+            gpu.pci_address
+        );
+        *core.device.attached.write() =
+            Some(Arc::new(Attached { executor, crew, enqueuing: Mutex::new(()) }));
+        // An abort may have come meanwhile, and found nothing to close.
+        core.health.check().inspect_err(|_| core.device.close())
+    }
+}
+
+fn defaults(core: &Core) -> Settings {
+    let (options, roster, rank) = (&core.options, &core.peers.roster, core.place.rank);
+    let mut tuning = tuning::for_host(options, &core.transports, roster);
+    let local_links = core.transports.near_and_far(roster)[0] == TransportKind::Shm;
+    if local_links {
+        let model = Settings::PEER_LINK;
+        let (slot_bytes, slots) =
+            (options.slot_bytes.unwrap_or(model.slot_bytes), options.slots.unwrap_or(model.slots));
+        tuning.near = LinkModel { slot_bytes, slots, ..model };
+    }
+    (tuning.lanes, tuning.ranks_per_core) = (options.lanes.unwrap_or(Settings::DEFAULT_BLOCKS), 1);
+    let uses_rdma = |peer| {
+        peer != rank && core.transports.choose(roster, rank, peer).0 == TransportKind::Ibverbs
+    };
+    Settings {
+        rank,
+        topology: core.topology.clone(),
+        tuning,
+        local_links,
+        peer_access: true,
+        gpu_direct: core.transports.has_rdma() && (0..core.place.size).any(uses_rdma),
+        arena_bytes: Settings::DEFAULT_ARENA_BYTES,
+        timeout: options.timeout,
+        // A rank needs one core for its own thread, and one for the progress thread.
+        crowded: roster.0[rank].ranks_per_core > 1
+            || std::thread::available_parallelism().is_ok_and(|cores| cores.get() < 2),
+    }
+}
+
+fn read_settings(core: &Core, settings: &mut Settings) -> Result<()> {
+    let env = &core.options.environment;
+    let blocks = |text: &str| parse::within(parse::number(text)?, 1..=Settings::MAX_BLOCKS);
+    let at_most =
+        env.parse(&["NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS"], parse::number)?.unwrap_or(usize::MAX);
+    settings.tuning.lanes = env
+        .parse(&["CCL_GPU_BLOCKS"], blocks)?
+        .unwrap_or(settings.tuning.lanes.min(at_most).max(1));
+    let disabled = env.parse(&["NCCL_P2P_DISABLE"], parse::boolean)?.unwrap_or(false);
+    settings.peer_access = env.parse(&["CCL_GPU_P2P"], parse::boolean)?.unwrap_or(!disabled);
+    let arena = |text: &str| parse::within(parse::size(text)?, 1 << 20..=64 << 30);
+    settings.arena_bytes = env.parse(&["CCL_GPU_ARENA"], arena)?.unwrap_or(settings.arena_bytes);
+    Ok(())
+}

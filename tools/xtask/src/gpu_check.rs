@@ -1,0 +1,90 @@
+//! `cargo xtask gpu-check`: builds a folder that tests the GPU path on a machine without Rust.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+const LARGEST_BYTES: u64 = 40 << 20;
+/// Cargo's kind and name of each program, and its name in the folder.
+const PROGRAMS: [(&str, &str, &str); 5] = [
+    ("bin", "ccl", "ccl"),
+    ("bin", "all_reduce_perf", "all_reduce_perf"),
+    ("test", "suite", "suite"),
+    ("test", "gpu", "gpu-tests"),
+    ("bench", "gpu", "gpu-bench"),
+];
+
+pub fn run(dev: bool) -> Result<()> {
+    let xtask = env::current_exe()?;
+    let folder = xtask
+        .ancestors()
+        .nth(2)
+        .context("xtask is not in Cargo's target folder")?
+        .join("gpu-check");
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    let sources = crate::repository().join("tools/gpu-check");
+    succeed(Command::new("cp").arg("-R").arg(sources.join("folder")).arg(&folder))?;
+    fs::create_dir(folder.join("bin"))?;
+
+    let built = build(dev)?;
+    for (kind, name, copy) in PROGRAMS {
+        let is_it = |message: &&Value| {
+            message["target"]["kind"][0] == kind && message["target"]["name"] == name
+        };
+        let program = built.iter().filter(is_it).find_map(|message| message["executable"].as_str());
+        let program = program.with_context(|| format!("Cargo built no {kind} named {name}"))?;
+        succeed(Command::new("strip").arg("-o").arg(folder.join("bin").join(copy)).arg(program))?;
+    }
+    let bytes = size_of_tree(&folder)?;
+    ensure!(
+        dev || bytes < LARGEST_BYTES,
+        "the folder has {} MiB, over the limit of {}",
+        bytes >> 20,
+        LARGEST_BYTES >> 20
+    );
+    println!(
+        "{} ({} MiB): copy it to a machine with a GPU, and start `run` in it",
+        folder.display(),
+        bytes >> 20
+    );
+    Ok(())
+}
+
+/// Returns Cargo's messages.
+fn build(dev: bool) -> Result<Vec<Value>> {
+    let mut cargo = Command::new(env::var_os("CARGO").map_or("cargo".into(), PathBuf::from));
+    cargo.current_dir(crate::repository()).args([
+        "build",
+        "--message-format",
+        "json-render-diagnostics",
+    ]);
+    cargo.args(["--profile", if dev { "dev" } else { "release" }]);
+    for (kind, name, _) in PROGRAMS {
+        cargo.arg(format!("--{kind}={name}"));
+    }
+    let output = cargo.stderr(Stdio::inherit()).output().context("cannot run cargo")?;
+    ensure!(output.status.success(), "the build failed");
+    Ok(serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter()
+        .collect::<Result<_, _>>()?)
+}
+
+fn succeed(command: &mut Command) -> Result<()> {
+    let status = command
+        .status()
+        .with_context(|| format!("cannot run {}", command.get_program().display()))?;
+    ensure!(status.success(), "{command:?} failed");
+    Ok(())
+}
+
+fn size_of_tree(path: &Path) -> Result<u64> {
+    if !path.is_dir() {
+        return Ok(fs::metadata(path)?.len());
+    }
+    fs::read_dir(path)?.map(|entry| size_of_tree(&entry?.path())).sum()
+}
