@@ -4,6 +4,8 @@
 //! sees a NIC only through two narrow traits, so it runs on libibverbs and in simulation alike.
 
 #[doc(hidden)]
+pub mod counters;
+#[doc(hidden)]
 pub mod discovery;
 mod link;
 mod nic;

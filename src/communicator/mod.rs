@@ -104,6 +104,12 @@ impl Communicator {
         Error::check_rank("rank", rank, self.size()).map(|()| self.core.peers.roster.peer(rank))
     }
 
+    /// Each rank's host, numbered in order of appearance. Unlike names, these are never shared.
+    #[doc(hidden)]
+    pub fn hosts(&self) -> Vec<usize> {
+        self.core.peers.roster.hosts().into_iter().map(|host| host as usize).collect()
+    }
+
     /// The transport that was chosen for host buffers between this rank and `rank`.
     pub fn transport_to(&self, rank: usize) -> Result<TransportKind> {
         Error::check_rank("rank", rank, self.size())?;

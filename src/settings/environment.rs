@@ -56,6 +56,12 @@ impl Environment {
         self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
     }
 
+    pub fn with(&self, name: &str, value: &str) -> Self {
+        let mut variables = BTreeMap::clone(&self.0);
+        variables.insert(name.into(), value.into());
+        Self(Arc::new(variables))
+    }
+
     /// The first of `names` that is set, and its value.
     pub fn first<'a>(&self, names: &[&'a str]) -> Option<(&'a str, &str)> {
         names.iter().find_map(|&name| Some((name, self.get(name)?)))

@@ -164,6 +164,24 @@ impl Options {
         Self { token: Some(Token(token.into())), ..self }
     }
 
+    /// A variable as these options read it.
+    #[doc(hidden)]
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.environment.get(name)
+    }
+
+    /// The options that these variables and one more give. What methods have set is not kept.
+    #[doc(hidden)]
+    pub fn with_variable(&self, name: &str, value: &str) -> Result<Self> {
+        Self::read(self.environment.with(name, value))
+    }
+
+    /// Variables that look like a slip, each with the likely name.
+    #[doc(hidden)]
+    pub fn misspelt_variables(&self) -> Vec<(&str, &str)> {
+        self.environment.misspelt(crate::links::Transports::SETTINGS)
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         let invalid = |reason| Error::setting("timeout", format!("{:?}", self.timeout), reason);
         Self::check_timeout(self.timeout).map(drop).map_err(invalid)

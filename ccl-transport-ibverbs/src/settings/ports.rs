@@ -1,7 +1,7 @@
 //! Which ports and GIDs the settings allow.
 
 use super::Settings;
-use crate::discovery::{Gid, GidKind, LinkLayer, Port, Sysfs};
+use crate::discovery::{Distance, Gid, GidKind, LinkLayer, Port, Sysfs};
 
 /// `[^][=]name[:port],...`: `^` excludes, and `=` matches whole names instead of prefixes.
 #[derive(Clone, Debug, PartialEq)]
@@ -57,6 +57,20 @@ impl Settings {
             (true, true) => Err("there is no RDMA device in /sys/class/infiniband".into()),
             (true, false) => Err(reasons.join("; ")),
         }
+    }
+
+    /// Whether the operator has left this port to us.
+    pub fn wants(&self, port: &Port) -> bool {
+        !self.disabled && self.devices.as_ref().is_none_or(|list| list.allows(port))
+    }
+
+    pub fn service_level(&self) -> u8 {
+        self.service_level
+    }
+
+    /// The farthest that a NIC may be from a GPU for GPUDirect.
+    pub fn gpu_direct_level(&self) -> Distance {
+        self.gpu_direct_level
     }
 
     /// Why a port cannot be used, worded to follow its name.

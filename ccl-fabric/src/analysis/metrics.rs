@@ -1,0 +1,106 @@
+//! The six rows of the verdict.
+
+use crate::report::{Activity, Grade, Report, Score, Signal, Tally};
+use crate::thresholds::Metric;
+use crate::words::{self, count};
+
+pub fn scores(report: &Report) -> Vec<Score> {
+    Metric::all().into_iter().map(|metric| score(report, metric)).collect()
+}
+
+fn score(report: &Report, metric: Metric) -> Score {
+    let (soak, workload) = (&report.soak, &report.workload);
+    let of_soak = |value: Option<f64>, basis: String| match value {
+        Some(value) => Score {
+            metric,
+            value: Some(value),
+            grade: report.thresholds.grade(metric, value),
+            basis,
+        },
+        None => unmeasured(metric, "the soak was too short, or was not reached".into()),
+    };
+    // Incast and the sweep cause marks and pauses on purpose, so only the soak's are graded.
+    let in_soak = |activity| activity == Activity::Soak;
+    match metric {
+        Metric::UtilisationPercent => of_soak(
+            (soak.steps > 0).then(|| 100.0 * soak.computing_seconds / soak.total_seconds),
+            format!("with {} of compute a step", words::time(workload.compute_seconds)),
+        ),
+        Metric::AllReduceP95Ms => of_soak(
+            soak.all_reduce.quantile(0.95).map(|seconds| seconds * 1e3),
+            format!("at {}", words::bytes(workload.message_bytes)),
+        ),
+        Metric::CompletionSpreadPercent => of_soak(
+            spread(&soak.job_seconds),
+            format!("over {} of the soak", count(soak.job_seconds.len(), "equal part")),
+        ),
+        Metric::RetransmittedPercent => {
+            worst_nic(report, metric, is_graded_for_loss, retransmitted)
+        }
+        Metric::PausesPerMinute => worst_nic(report, metric, in_soak, pauses_per_minute),
+        Metric::EcnMarkedPercent => worst_nic(report, metric, in_soak, |tally| {
+            percent(tally, Signal::EcnMarked, Signal::PacketsReceived)
+        }),
+    }
+}
+
+pub fn is_graded_for_loss(activity: Activity) -> bool {
+    !matches!(activity, Activity::Idle | Activity::Sweep)
+}
+
+pub fn retransmitted(tally: &Tally) -> Option<f64> {
+    percent(tally, Signal::Retransmits, Signal::PacketsSent)
+}
+
+pub fn pauses_per_minute(tally: &Tally) -> Option<f64> {
+    Some(tally.pauses()? as f64 * 60.0 / tally.seconds).filter(|rate| rate.is_finite())
+}
+
+fn percent(tally: &Tally, part: Signal, whole: Signal) -> Option<f64> {
+    let whole = tally.get(whole).filter(|&packets| packets > 0)?;
+    Some(100.0 * tally.get(part)? as f64 / whole as f64)
+}
+
+fn spread(seconds: &[f64]) -> Option<f64> {
+    let [least, most] = [f64::min, f64::max].map(|pick| seconds.iter().copied().reduce(pick));
+    let mean = seconds.iter().sum::<f64>() / seconds.len() as f64;
+    Some(100.0 * (most? - least?) / mean).filter(|_| seconds.len() > 1)
+}
+
+/// One NIC that lacks the counter leaves the row unmeasured, unless another shows a fault.
+fn worst_nic(
+    report: &Report,
+    metric: Metric,
+    wanted: fn(Activity) -> bool,
+    value: impl Fn(&Tally) -> Option<f64>,
+) -> Score {
+    let tallies = report.nics.iter().map(|nic| (nic, nic.tally(wanted)));
+    let busy: Vec<_> =
+        tallies.filter(|(_, tally)| tally.get(Signal::PacketsSent) != Some(0)).collect();
+    let values = busy.iter().filter_map(|(nic, tally)| Some((*nic, value(tally)?)));
+    let worst = values.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(nic, value)| {
+        let basis = match value > 0.0 {
+            true => format!("worst: {}", report.name_of(nic)),
+            false => format!("on {}", count(busy.len(), "NIC")),
+        };
+        Score { metric, value: Some(value), grade: report.thresholds.grade(metric, value), basis }
+    });
+    let lacking = busy.iter().find(|(_, tally)| value(tally).is_none());
+    match (worst, lacking) {
+        (Some(score), None) => score,
+        (Some(score), _) if score.grade >= Grade::Warning => score,
+        (_, Some((nic, tally))) => {
+            let why = match (tally.seconds > 0.0, tally.discarded_samples) {
+                (true, _) => format!("{} lacks the counter", report.name_of(nic)),
+                (false, 0) => "the run did not get that far".into(),
+                (false, _) => format!("the counters of {} were reset", report.name_of(nic)),
+            };
+            unmeasured(metric, why)
+        }
+        (None, None) => unmeasured(metric, "no traffic went over RDMA".into()),
+    }
+}
+
+fn unmeasured(metric: Metric, basis: String) -> Score {
+    Score { metric, value: None, grade: Grade::NotMeasured, basis }
+}

@@ -1,0 +1,163 @@
+use super::*;
+use crate::host::fake::{FAR_ADDRESS, Fake, MLX5, NEAR_ADDRESS, NIC_ADDRESS, SHAPES};
+
+const LOSSLESS: (&str, &str) = ("NCCL_IB_TC", "106");
+
+fn patient(fake: &Fake, variables: &[(&str, &str)]) -> Patient<'static> {
+    Patient {
+        name: "node\x1b[2J".into(),
+        host: fake.host(),
+        options: ccl::Options::from_vars(variables.iter().copied()),
+        memlock: None,
+        gpus: vec![(&VENDORS[0], Ok(vec![gpu(NEAR_ADDRESS, true)]))],
+        open: &|_| Ok(()),
+    }
+}
+
+fn gpu(address: &str, dma_buf: bool) -> Gpu {
+    Gpu {
+        index: 0,
+        name: "H100".into(),
+        pci_address: address.into(),
+        driver: "CUDA 13.0".into(),
+        dma_buf,
+    }
+}
+
+#[track_caller]
+fn expect(patient: Patient<'_>, codes: &[&str], words: &str) -> Diagnosis {
+    let diagnosis = diagnose(patient);
+    let found: Vec<_> = diagnosis.findings.iter().map(|finding| &finding.code).collect();
+    let text = diagnosis.to_string();
+    assert!(found == codes && text.contains(words) && !text.contains('\x1b'), "{found:?}\n{text}");
+    diagnosis
+}
+
+#[test]
+fn a_good_host_has_no_findings() {
+    for shape in SHAPES {
+        let diagnosis = expect(
+            patient(&Fake::new(shape), &[LOSSLESS]),
+            &[],
+            "DSCP 26, priority 3, PFC on, ECN on",
+        );
+        let json = serde_json::to_value(&diagnosis).unwrap();
+        assert_eq!(json["between_hosts"], "ibverbs");
+        assert_eq!(json["nics"][0]["gid"], "GID 3 (10.1.0.5, RoCEv2)");
+        assert_eq!(
+            [&json["gpus"][0]["distance"], &json["gpus"][0]["gpu_direct"]],
+            ["PIX", "dma-buf"]
+        );
+        assert_eq!(diagnosis.exit_code(), 0);
+    }
+}
+
+#[test]
+fn a_host_with_nothing_is_no_fault_unless_rdma_is_forced() {
+    let fake = Fake::bare();
+    let bare = |variables| Patient {
+        gpus: vec![(&VENDORS[0], Err("no driver".into()))],
+        ..patient(&fake, variables)
+    };
+    assert_eq!(
+        expect(bare(&[]), &["no-rdma", "no-gpu"], "shm within this host, tcp between").exit_code(),
+        0
+    );
+    assert_eq!(
+        expect(bare(&[("CCL_TRANSPORT", "rdma")]), &["no-rdma", "no-gpu"], "will not start")
+            .exit_code(),
+        2
+    );
+    fake.write("bus/pci/devices/0000:04:00.0/vendor", "0x10de");
+    fake.write("bus/pci/devices/0000:04:00.0/class", "0x030200");
+    expect(bare(&[]), &["gpu-driver", "no-rdma"], "this host has 1 NVIDIA GPU, but no driver");
+}
+
+#[test]
+fn the_traffic_class_decides_which_priority_is_checked() {
+    let fake = Fake::new(&MLX5);
+    expect(patient(&fake, &[]), &["pfc-off", "ecn-off"], "set CCL_IB_TC=106 (DSCP 26)");
+
+    // A NIC that goes by VLAN tags takes the priority from the service level.
+    fake.driver.dcb.lock().as_mut().unwrap().priorities.clear();
+    let variables = [LOSSLESS, ("NCCL_IB_SL", "3")];
+    expect(patient(&fake, &variables), &["pfc-off", "ecn-off"], "dscp-prio 26:3");
+    fake.write(&fake.in_port("gid_attrs/ndevs/3"), "eth2.7");
+    fake.write("class/net/eth2.7/uevent", "DEVTYPE=vlan\nINTERFACE=eth2.7");
+    expect(patient(&fake, &variables), &[], "priority 3, PFC on, ECN on");
+
+    *fake.driver.dcb.lock() = None;
+    expect(patient(&fake, &variables), &["pfc-unknown", "ecn-unknown"], "PFC unknown, ECN unknown");
+}
+
+#[test]
+fn each_driver_gets_its_own_cure_for_ecn() {
+    for (shape, cure) in
+        SHAPES.into_iter().zip(["eth2/ecn/roce_{np,rp}/enable/3", "bnxt_re/bnxt_re0/ports/1/cc"])
+    {
+        let fake = Fake::new(shape);
+        fake.set_ecn(false);
+        expect(patient(&fake, &[LOSSLESS]), &["ecn-off"], cure);
+    }
+}
+
+#[test]
+fn faults_of_the_nic_and_the_host_are_found() {
+    let fake = Fake::new(&MLX5);
+    let good = || patient(&fake, &[LOSSLESS]);
+    expect(Patient { memlock: Some(8 << 20), ..good() }, &["memlock"], "ulimit -l unlimited");
+    expect(
+        Patient { open: &|_| Err("no libibverbs".into()), ..good() },
+        &["no-rdma"],
+        "use TCP: no libibverbs",
+    );
+    expect(
+        patient(&fake, &[LOSSLESS, ("CCL_IB_HAC", "x")]),
+        &["unknown-setting"],
+        "did you mean CCL_IB_HCA?",
+    );
+    expect(
+        patient(&fake, &[("NCCL_IB_GID_INDEX", "9")]),
+        &["unusable-port", "no-rdma"],
+        "it has GID 3",
+    );
+    expect(
+        patient(&fake, &[("NCCL_IB_SL", "99")]),
+        &["bad-setting", "pfc-off", "ecn-off"],
+        "NCCL_IB_SL=\"99\"",
+    );
+
+    fake.write("class/net/eth2/mtu", "1500");
+    fake.write(&fake.in_port("gid_attrs/types/3"), "IB/RoCE v1");
+    for (name, text) in [
+        ("current_link_speed", "32.0 GT/s PCIe"),
+        ("max_link_speed", "32.0 GT/s PCIe"),
+        ("current_link_width", "8"),
+        ("max_link_width", "16"),
+    ] {
+        fake.write(&format!("bus/pci/devices/{NIC_ADDRESS}/{name}"), text);
+    }
+    expect(good(), &["local-gid", "slow-pcie", "small-mtu"], "32 GT/s x8 instead of 32 GT/s x16");
+}
+
+#[test]
+fn gpu_direct_needs_a_means_and_a_near_nic() {
+    let fake = Fake::new(&MLX5);
+    let with = |gpu, variables| Patient {
+        gpus: vec![(&VENDORS[0], Ok(vec![gpu]))],
+        ..patient(&fake, variables)
+    };
+    expect(with(gpu(FAR_ADDRESS, true), &[LOSSLESS]), &["far-nic"], "within PXB of GPU 0 (SYS)");
+    expect(
+        with(gpu(FAR_ADDRESS, true), &[LOSSLESS, ("NCCL_NET_GDR_LEVEL", "SYS")]),
+        &[],
+        "by dma-buf",
+    );
+    expect(
+        with(gpu(NEAR_ADDRESS, false), &[LOSSLESS]),
+        &["no-gpu-direct"],
+        "modprobe nvidia-peermem",
+    );
+    fake.write("module/nvidia_peermem/refcnt", "0");
+    expect(with(gpu(NEAR_ADDRESS, false), &[LOSSLESS]), &[], "by peer memory");
+}

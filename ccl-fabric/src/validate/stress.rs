@@ -1,0 +1,84 @@
+//! Phase 2: synchronised bursts at a rising share of the baseline.
+
+use std::time::Duration;
+
+use super::traffic::{Burst, Times, Traffic};
+use super::{Memory, Phase, Run, Stop};
+use crate::analysis::quantile;
+use crate::report::{Activity, Counts, Curve, Pattern, Point};
+
+pub const RING: (&str, &str) = ("CCL_ALGO", "all_reduce:ring");
+const LOADS: [u32; 4] = [25, 50, 75, 100];
+/// The burst sizes, as parts of the largest.
+const DIVISORS: [usize; 3] = [16, 4, 1];
+const BURSTS: std::ops::RangeInclusive<usize> = 4..=2000;
+
+pub fn run(run: &mut Run<'_>, memory: &mut dyn Memory, speed: f64) -> Result<(), Stop> {
+    let comm = run.connect(memory, &[RING])?;
+    let traffic = &mut run.traffic(&comm, memory);
+    let curves =
+        Pattern::ALL.iter().flat_map(|&pattern| DIVISORS.map(|divisor| (pattern, divisor)));
+    let (count, largest) = (curves.clone().count(), largest_burst(run, speed));
+    for (nth, (pattern, divisor)) in curves.enumerate() {
+        let burst_bytes = largest / divisor;
+        let burst = Burst::new(pattern, burst_bytes, run.team.hosts(), nth);
+        let activity = [Activity::Ring, Activity::AllToAll, Activity::Incast][pattern as usize];
+        let alone = warm_up(run, traffic, &burst, activity)?;
+        run.report.stress.push(Curve { pattern, burst_bytes, points: Vec::new(), breakaway: None });
+        for (done, load_percent) in LOADS.into_iter().enumerate() {
+            let offered = speed * f64::from(load_percent) / 100.0;
+            let period = burst.wire_bytes() / offered;
+            let bursts = how_many(run, period.max(alone));
+            let outcome = traffic.bursts(&burst, bursts, Duration::from_secs_f64(period));
+            let (Times { each, total }, _) = slowest(run, outcome, activity)?;
+            let [p50_seconds, p99_seconds] =
+                [0.5, 0.99].map(|share| quantile(each.clone(), share).unwrap_or_default());
+            run.report.stress[nth].points.push(Point {
+                load_percent,
+                offered_bytes_per_second: offered,
+                goodput_bytes_per_second: burst.wire_bytes() / period.max(total / bursts as f64),
+                bursts: bursts as u64,
+                p50_seconds,
+                p99_seconds,
+            });
+            run.progress(Phase::Stress, nth * LOADS.len() + done + 1, count * LOADS.len());
+        }
+    }
+    Ok(())
+}
+
+/// A power of two, small enough that several bursts fit into the time for one load.
+pub fn largest_burst(run: &Run<'_>, speed: f64) -> usize {
+    let affordable = (speed * run.effort.per_load.as_secs_f64() / 16.0) as usize;
+    1 << affordable.clamp(64 << 10, run.effort.largest_burst).ilog2()
+}
+
+/// How many bursts of `seconds` each fit into the time for one load.
+pub fn how_many(run: &Run<'_>, seconds: f64) -> usize {
+    ((run.effort.per_load.as_secs_f64() / seconds) as usize).clamp(*BURSTS.start(), *BURSTS.end())
+}
+
+/// Opens the burst's links, and returns the seconds that one takes.
+pub fn warm_up(
+    run: &mut Run<'_>,
+    traffic: &mut Traffic<'_>,
+    burst: &Burst,
+    activity: Activity,
+) -> Result<f64, Stop> {
+    let outcome = traffic.burst(burst).and_then(|()| traffic.bursts(burst, 2, Duration::ZERO));
+    Ok(slowest(run, outcome, activity)?.0.total / 2.0)
+}
+
+/// Ends a step of bursts. Each burst, and all together, take as long as on their slowest rank.
+pub fn slowest(
+    run: &mut Run<'_>,
+    outcome: ccl::Result<Times>,
+    activity: Activity,
+) -> Result<(Times, Counts), Stop> {
+    let step = run.step(Some(activity), outcome.as_ref().map(drop).map_err(Clone::clone))?;
+    let Times { mut each, total } = outcome?;
+    each.push(total);
+    let mut each = run.team.max(each)?;
+    let total = each.pop().unwrap_or_default();
+    Ok((Times { each, total }, step.counts))
+}
