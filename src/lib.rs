@@ -41,3 +41,4 @@ pub use self::rendezvous::{Store, UniqueId};
 pub use self::settings::parse;
 pub use self::settings::{Options, TransportKind};
 pub use self::shared::SharedBuffer;
+pub use self::stats::{CallStats, NicStats, PeerStats, Stats};

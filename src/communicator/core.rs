@@ -34,7 +34,7 @@ pub(crate) struct Core {
     pub topology: Arc<Topology>,
     pub collectives: Arc<Engine>,
     pub device: Device,
-    transfers: Arc<Engine>,
+    pub transfers: Arc<Engine>,
     progress: Arc<Progress>,
     pub(super) control: Arc<ControlThread>,
     pub(super) shrinks: Mutex<History>,

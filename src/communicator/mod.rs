@@ -23,6 +23,7 @@ pub(crate) use self::lineage::{Lineage, Membership};
 pub(crate) use self::request::Request;
 pub use self::shrink::Survivors;
 pub use self::started::Pending;
+use crate::stats::Monitor;
 use crate::{Element, Error, Options, Peer, Result, SharedBuffer, Store, TransportKind, UniqueId};
 
 /// One rank's handle on a group of ranks that make calls together.
@@ -34,6 +35,7 @@ use crate::{Element, Error, Options, Peer, Result, SharedBuffer, Store, Transpor
 /// still in flight a moment later are aborted.
 pub struct Communicator {
     pub(crate) core: Arc<Core>,
+    pub(crate) monitor: Monitor,
 }
 
 impl Communicator {
@@ -63,7 +65,7 @@ impl Communicator {
     fn unconnected(membership: Membership) -> Result<Self> {
         let core = Arc::new(Core::new(membership).map_err(Error::system("set up a communicator"))?);
         exit::watch(&core);
-        Ok(Self { core })
+        Ok(Self { monitor: Monitor::start(&core), core })
     }
 
     fn connect(&self) -> Result<()> {
@@ -130,11 +132,13 @@ impl Communicator {
     /// registrations. Any thread may call it at any time.
     pub fn abort(&self) {
         self.core.abort();
+        self.monitor.stop();
     }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
+        self.monitor.stop();
         self.core.leave();
     }
 }

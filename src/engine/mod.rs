@@ -114,7 +114,6 @@ impl Engine {
     }
 
     /// The counters so far.
-    #[expect(dead_code, reason = "the public statistics read it")]
     pub fn meter(&self) -> Meter {
         self.queue.lock().meter()
     }

@@ -21,6 +21,7 @@ const NAMES: &[&str] = &[
     "CCL_SLOTS",
     "CCL_SLOT_SIZE",
     "CCL_SOCKET_IFNAME",
+    "CCL_STATS_DIR",
     "CCL_TIMEOUT",
     "CCL_TOKEN",
     "CCL_TRANSPORT",

@@ -1,5 +1,6 @@
 //! The programs, run as a user runs them.
 
+mod fabric;
 mod perf;
 mod run;
 

@@ -1,0 +1,101 @@
+//! `ccl doctor` and `ccl validate`.
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::{Ended, Shell, assert_has, eventually, read, sh};
+
+/// Limits that no busy machine can exceed, but for an all_reduce that is always a warning.
+const LIMITS: &str = "printf 'utilisation_percent = {warning=0, critical=0}
+    all_reduce_p95_ms = {warning=0, critical=1e9}
+    completion_spread_percent = {warning=1e9, critical=1e9}
+    outliers = {bandwidth_percent=0, latency_factor=1e9}' >limits.toml";
+const VALIDATE: &str = "ccl validate --quick --memory host --size 64K --compute 10ms --out report";
+
+fn report(ended: &Ended) -> Value {
+    assert_has(&read(&ended.folder, "report/report.html"), "</html>");
+    serde_json::from_str(&read(&ended.folder, "report/report.json")).unwrap()
+}
+
+/// Two ranks, whose process ids are in the files `0` and `1`, once they have reached `phase`.
+fn under_way(phase: &str) -> (Shell, [Pid; 2]) {
+    let rank = format!("echo $$ >$RANK; exec {VALIDATE} --duration 1h --thresholds limits.toml");
+    let shell =
+        Shell::start(&format!("{LIMITS}; exec ccl run -n 2 --keep-going -- sh -c '{rank}'"));
+    eventually(|| read(&shell.folder, "err").contains(phase).then_some(()));
+    let pid = |rank| Pid::from_raw(read(&shell.folder, rank).trim().parse().unwrap()).unwrap();
+    let pids = ["0", "1"].map(pid);
+    (shell, pids)
+}
+
+#[test]
+fn the_doctor_is_useful_without_rdma() {
+    let ended =
+        Shell::start("CCL_IB_DISABLE=1 ccl doctor; CCL_IB_DISABLE=1 ccl doctor --json >json")
+            .wait();
+    assert_has(&ended.out, "shm within this host, tcp between hosts");
+    let json: Value = serde_json::from_str(&read(&ended.folder, "json")).unwrap();
+    assert_eq!((&json["version"], &json["between_hosts"]), (&1.into(), &"tcp".into()));
+    assert_has(&sh(2, "CCL_TIMEOUT=soon ccl doctor").out, "CCL_TIMEOUT=\"soon\"");
+}
+
+#[test]
+fn a_quick_validation_runs_every_phase_and_exits_by_its_verdict() {
+    let ended = sh(
+        1,
+        &format!("{LIMITS}; ccl run -n 3 -- {VALIDATE} --duration 0.5 --thresholds limits.toml"),
+    );
+    assert_has(&ended.err, "4/4 soak       [##############################] 100%");
+    assert_has(&ended.out, "of 10 ms compute and a 64 KiB all_reduce; all sums right");
+    assert_has(&ended.out, "Verdict: warning");
+    let report = report(&ended);
+    let len = |value: &Value| value.as_array().unwrap().len();
+    assert_eq!((len(&report["baseline"]["pairs"]), len(&report["stress"])), (6, 9));
+    assert_eq!((len(&report["stress"][8]["points"]), &report["outcome"]), (4, &"complete".into()));
+    assert_eq!(report["metrics"][1]["grade"], "not_measured");
+}
+
+#[test]
+fn an_interrupt_of_any_rank_leaves_a_report_of_what_was_done() {
+    let (shell, [_, second]) = under_way("2/4 stress");
+    kill_process(second, Signal::TERM).unwrap();
+    let ended = shell.wait();
+    let report = report(&ended);
+    assert_eq!((ended.status.code(), &report["outcome"]), (Some(3), &"interrupted".into()));
+    assert_eq!(
+        (&report["baseline"]["pairs"][1]["from"], &report["verdict"]),
+        (&1.into(), &"not_measured".into())
+    );
+}
+
+#[test]
+fn a_rank_that_dies_is_named_in_the_report() {
+    let (shell, [_, second]) = under_way("2/4 stress");
+    kill_process(second, Signal::KILL).unwrap();
+    let report = report(&shell.wait());
+    assert_eq!(report["outcome"], "failed");
+    assert_has(report["failure"].as_str().unwrap(), "rank 1 on ");
+}
+
+#[test]
+fn what_cannot_run_exits_3_and_says_why_once() {
+    for (line, why) in [
+        ("ccl validate", "at least two ranks"),
+        ("ccl validate --quik", "'--quick'"),
+        ("ccl validate --compute 200", "a bare number is seconds"),
+        ("ccl validate --size 0", "4 bytes to 4G"),
+        (
+            "echo '[ecn]' >t; ccl run -n 3 -- ccl validate -t t",
+            "did you mean \"ecn_marked_percent\"",
+        ),
+        (
+            "touch file; ccl run -n 2 -- ccl validate --out file/x",
+            "cannot write the report into file/x",
+        ),
+        ("CUDA_VISIBLE_DEVICES= ccl run -n 2 -- ccl validate --memory gpu", "failed after"),
+    ] {
+        let ended = sh(3, line);
+        let text = ended.out + &ended.err;
+        assert_eq!(text.matches(why).count(), 1, "{line}\n{text}");
+    }
+}
