@@ -188,10 +188,14 @@ impl Driver for Cuda {
         memory
     }
 
-    fn check_address(&self, address: usize) -> Result<()> {
+    unsafe fn check_address(&self, address: usize, stream: Stream) -> Result<()> {
         let (_current, ours) = (self.enter()?, self.gpu.ordinal);
         let place = match locate(address) {
             Location::Device(other) if other != ours => format!("on GPU {other}"),
+            // What a graph allocates has an address, but no memory until the graph runs.
+            Location::Host if matches!(unsafe { self.capture(stream) }, Ok(Some(_))) => {
+                return Ok(());
+            }
             Location::Host => "not GPU memory".to_owned(),
             _ => return Ok(()),
         };

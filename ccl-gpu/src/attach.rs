@@ -55,7 +55,7 @@ impl Settings {
     /// The most blocks that a user can ask for.
     pub const MAX_BLOCKS: usize = MAX_LANES;
     /// The default of [`arena_bytes`](Self::arena_bytes).
-    pub const DEFAULT_ARENA_BYTES: usize = 256 << 20;
+    pub const DEFAULT_ARENA_BYTES: usize = 384 << 20;
     /// A block takes some microseconds to fill such a slot, which hides the fence that follows it.
     pub const PEER_LINK: LinkModel = LinkModel { slot_bytes: 256 << 10, ..LinkModel::GPU_PEER };
 }
@@ -195,4 +195,44 @@ impl Resources {
 
 fn ring_of(link: &LinkModel) -> Geometry {
     Geometry::new(link.slots.max(2), link.slot_bytes)
+}
+
+/// A full arena fails the job, so the default must hold the links of every call on a usual cluster.
+#[test]
+fn the_default_arena_holds_the_links_of_every_call() {
+    use ccl_core::call::{Call, Collective};
+    use ccl_core::element::DataType;
+
+    for (hosts, per_host) in [(2, 8), (8, 8), (32, 8), (12, 1), (32, 1), (4, 4)] {
+        let (topology, lanes) =
+            (Arc::new(Topology::uniform(hosts * per_host, per_host)), Settings::DEFAULT_BLOCKS);
+        let tuning = Tuning {
+            near: Settings::PEER_LINK,
+            far: LinkModel::RDMA,
+            nics_per_host: per_host,
+            lanes,
+            ..Tuning::default()
+        };
+        let rank = hosts / 2 * per_host;
+        let planner = Planner::new(rank, topology.clone(), tuning);
+        let mut routes = std::collections::HashSet::new();
+        for &collective in Collective::ALL.iter().filter(|collective| !collective.counts_per_pair())
+        {
+            for count in (0..=28).step_by(2).map(|bits| 1 << bits) {
+                routes.extend(
+                    planner.plan(&Call::new(collective, count, DataType::F32), false).routes,
+                );
+            }
+        }
+        routes.retain(|route| !topology.same_host(rank, route.peer));
+        let collectives: usize =
+            routes.iter().map(|&route| 2 * planner.geometry(route).total_bytes()).sum();
+        let pipeline = 2 * POINT_TO_POINT_LANES * 2 * ring_of(&LinkModel::RDMA).total_bytes();
+        let needed = collectives + pipeline;
+        assert!(
+            needed <= Settings::DEFAULT_ARENA_BYTES,
+            "{hosts} hosts of {per_host} need {} MiB",
+            needed >> 20
+        );
+    }
 }

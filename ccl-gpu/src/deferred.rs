@@ -34,7 +34,11 @@ pub fn sweep() -> bool {
         if due.is_empty() {
             return RELEASES.lock().is_empty();
         }
-        due.into_iter().for_each(|release| (release.run)());
+        for Release { is_due, run } in due {
+            // It may share what `run` means to drop.
+            drop(is_due);
+            run();
+        }
     }
 }
 

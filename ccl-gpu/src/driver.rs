@@ -95,8 +95,8 @@ pub trait Driver: Send + Sync {
     /// Prepares a whole allocation for RDMA.
     unsafe fn offer_to_nic(&self, address: usize, bytes: usize) -> DeviceMemory;
 
-    /// Refuses an address that is not this GPU's to use, saying whose it is.
-    fn check_address(&self, address: usize) -> Result<()>;
+    /// Refuses an address that is not this GPU's to use on `stream`, saying whose it is.
+    unsafe fn check_address(&self, address: usize, stream: Stream) -> Result<()>;
     /// Refuses another GPU's stream.
     unsafe fn check_stream(&self, stream: Stream) -> Result<()>;
     /// Enqueues the kernel, whose one argument is copied from `argument`.

@@ -141,12 +141,14 @@ impl Attached {
         stream: Stream,
     ) -> Result<ccl_gpu::Stream> {
         let (driver, stream) = (self.executor.driver(), ccl_gpu::Stream(stream.0));
-        addresses
-            .into_iter()
-            .try_for_each(|address| driver.check_address(address))
-            .map_err(local_error)?;
         // SAFETY: passed on to the caller.
-        unsafe { driver.check_stream(stream) }.map(|()| stream).map_err(local_error)
+        let checked = unsafe {
+            let mut addresses = addresses.into_iter();
+            addresses
+                .try_for_each(|address| driver.check_address(address, stream))
+                .and_then(|()| driver.check_stream(stream))
+        };
+        checked.map(|()| stream).map_err(local_error)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 
 use ccl_core::call::Signature;
@@ -116,7 +116,7 @@ impl Meeting for Together<'_> {
             let opener = DeviceOpener {
                 peers: peers.clone(),
                 transports: transports.clone(),
-                network: network.clone(),
+                network: Arc::downgrade(network),
                 traffic,
             };
             LinkTable::new(peers.clone(), traffic, opener)
@@ -142,7 +142,7 @@ pub(super) fn transport_to(
 struct DeviceOpener {
     peers: Arc<Peers>,
     transports: Transports,
-    network: Arc<Network>,
+    network: Weak<Network>,
     traffic: Traffic,
 }
 
@@ -165,7 +165,9 @@ impl Opener for DeviceOpener {
         tracing::info!("{:?} link {channel} to {name} uses {kind}, since {why}", self.traffic);
         let id =
             LinkId { peer, channel, point_to_point: self.traffic == Traffic::DevicePointToPoint };
-        self.network.open(id, |geometry, rings| {
+        let network =
+            self.network.upgrade().ok_or_else(|| io::Error::other("the communicator has ended"))?;
+        network.open(id, |geometry, rings| {
             let mut request = LinkRequest::new(&name, leads, geometry);
             request.local_rank = roster.host_ranks(rank).take_while(|&other| other < rank).count();
             (request.channel, request.device) = (channel, Some(rings));

@@ -214,3 +214,30 @@ fn a_long_group_keeps_its_order() {
         },
     );
 }
+
+/// Together, the calls' programs are more than the communicator has room for.
+#[test]
+fn a_long_queue_waits_for_room() {
+    on_ranks(
+        || vec![job(2).env("CCL_SLOT_SIZE", "1K")],
+        |rank| {
+            let (comm, peer) = (&rank.comm, 1 - rank.comm.rank());
+            let (input, mut output) = (rank.numbered(2048), rank.numbered(2048));
+            if comm.rank() == 1 {
+                std::thread::sleep(std::time::Duration::from_millis(500));
+            }
+            // One long lane sets the size of every block's section.
+            for _ in 0..20 {
+                let mut rooms = [[0.0_f32; 0]; 400];
+                let mut group = comm.group().send(&input, peer).recv(&mut output, peer);
+
+                for room in &mut rooms {
+                    group = group.send(&[0.0_f32; 0], peer).recv(room, peer);
+                }
+                group.run().unwrap();
+            }
+            rank.expect(&output, peer as f32 + 1.0);
+            comm.synchronize().unwrap();
+        },
+    );
+}

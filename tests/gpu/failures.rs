@@ -136,3 +136,62 @@ fn a_rank_that_dies_is_named() {
         support::succeed(ranks);
     }
 }
+
+/// Rank 1's kernel starts only after rank 0 has lent its buffer, given up, and reused it.
+#[test]
+fn a_late_reader_does_not_take_a_reused_buffer_for_the_message() {
+    const LEN: usize = 32 << 10;
+    on_ranks(
+        || vec![job(2).env("CCL_GPU_BLOCKS", 1)],
+        |rank| {
+            let Rank { comm, stream } = &rank;
+            let gate = comm.split(Some(0), 0).unwrap().unwrap();
+            gate.attach(stream.context()).unwrap();
+            let (mut buffer, mut token) =
+                (comm.alloc_cuda::<f32>(stream, LEN).unwrap(), rank.numbered(1));
+            stream.memcpy_dtod(&rank.numbered(LEN), &mut buffer).unwrap();
+            if comm.rank() == 1 {
+                gate.recv(&mut token, 0).unwrap();
+                comm.broadcast(&mut buffer, 0).unwrap();
+                gate.barrier().unwrap();
+                return rank.expect(&buffer, f32::NAN);
+            }
+            gate.barrier().unwrap();
+            comm.broadcast(&mut buffer, 0).unwrap();
+            comm.revoke();
+            rank.expect(&buffer, 1.0);
+            stream.memset_zeros(&mut buffer).unwrap();
+            gate.send(&token, 1).unwrap();
+            gate.synchronize().unwrap();
+        },
+    );
+}
+
+#[test]
+fn survivors_resume_after_the_last_confirmed_call() {
+    on_ranks(
+        || vec![job(2)],
+        |rank| {
+            let (comm, mut values) = (&rank.comm, rank.numbered(10));
+            comm.all_reduce(&mut values, Op::Sum).unwrap();
+            comm.synchronize().unwrap();
+            let (confirmed, apart) = (comm.last_call(), &mut [0_u8]);
+            // Rank 0 enqueues a call that rank 1 never makes.
+            if comm.rank() == 0 {
+                comm.recv(apart, 1).unwrap();
+                comm.all_reduce(&mut values, Op::Sum).unwrap();
+            } else {
+                comm.send(apart, 0).unwrap();
+                comm.recv(apart, 0).unwrap_err();
+            }
+            let survivors = comm.shrink().unwrap();
+            assert_eq!(survivors.completed, confirmed);
+            rank.expect(&values, [f32::NAN, 3.0][comm.rank()]);
+
+            let mut values = rank.numbered(10);
+            survivors.comm.attach(rank.stream.context()).unwrap();
+            survivors.comm.all_reduce(&mut values, Op::Sum).unwrap();
+            rank.expect(&values, 3.0);
+        },
+    );
+}

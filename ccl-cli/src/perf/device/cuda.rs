@@ -89,6 +89,8 @@ impl Device for Cuda<'_> {
     }
 
     fn synchronize(&self, comm: &Communicator) -> Result<()> {
+        // The driver's wait ends sooner after the kernel than the communicator's, which naps.
+        self.stream.synchronize()?;
         Ok(comm.synchronize()?)
     }
 
