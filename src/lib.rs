@@ -19,6 +19,9 @@ pub mod cuda;
 mod device;
 mod engine;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod links;
 mod log;
 mod net;
@@ -26,6 +29,8 @@ pub mod raw;
 mod rendezvous;
 mod settings;
 mod shared;
+#[cfg(test)]
+mod simulation;
 mod stats;
 
 pub use ccl_core::algorithm::Algorithm;

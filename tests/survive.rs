@@ -29,7 +29,7 @@ fn run_until_failure() -> Communicator {
     comm.barrier().unwrap();
     println!("under way");
     while comm.all_reduce(&mut [0_u32; 5000], Op::Sum).is_ok() {}
-    println!("failed");
+    println!("failed: {}", comm.check().unwrap_err());
     comm
 }
 

@@ -7,6 +7,8 @@
 //!
 //! Every rank holds the whole model and works out the gradient of its part of each batch. One
 //! all-reduce adds the parts up, so all ranks take the step that one rank would have taken alone.
+//!
+//! Under `ccl run --keep-going`, kill any rank at any time, and the others finish the job.
 
 mod model;
 mod text;
@@ -48,37 +50,67 @@ fn run() -> Result<()> {
         _ => return Err(USAGE.into()),
     };
     let text = Text::open(path.as_ref()).map_err(|error| format!("{path:?}: {error}"))?;
-    let comm = Communicator::from_env()?;
+    let mut comm = Communicator::from_env()?;
 
-    let mut model = Model::new();
-    for step in 0..steps {
-        let loss = train(&comm, &mut model, &text, step)?;
+    let model = train(&mut comm, &text, steps, |comm, step, loss| {
         if comm.rank() == 0 && (step % steps.div_ceil(10) == 0 || step + 1 == steps) {
             writeln!(io::stdout(), "step {step:>6}: {loss:.3} bits per byte")?;
         }
-    }
+        Ok(())
+    })?;
     if comm.rank() == 0 {
         writeln!(io::stdout(), "\n{}", text::printable(&model.write(300)))?;
     }
     Ok(())
 }
 
-/// Takes one step, and returns the batch's mean loss. If it fails, the model is as it was.
-fn train(comm: &Communicator, model: &mut Model, text: &Text, step: u64) -> Result<f32> {
-    let mut gradient = vec![0.0; model.weights.len()];
-    let mut loss = [0.0];
+/// Trains with whichever ranks last, and shows `report` each step's loss.
+fn train(
+    comm: &mut Communicator,
+    text: &Text,
+    steps: u64,
+    mut report: impl FnMut(&Communicator, u64, f32) -> Result<()>,
+) -> Result<Model> {
+    // No rank completes an all-reduce before all have begun it, so none is ever two steps ahead.
+    let (mut model, mut previous, mut step) = (Model::new(), Model::new(), 0);
+    while step < steps {
+        let mut sums = own_part(comm, &model, text, step)?;
+        // Sums, not averages: the ranks' parts differ in size unless their number divides the batch.
+        if let Err(error) = comm.all_reduce(&mut sums, Op::Sum) {
+            let survivors = comm.shrink()?;
+            if survivors.lost.is_empty() {
+                return Err(error.into());
+            }
+            // A step makes one call, so this is how many steps every survivor has taken.
+            if survivors.completed < step {
+                model.clone_from(&previous);
+            }
+            (*comm, step) = (survivors.comm, survivors.completed);
+            if comm.rank() == 0 {
+                writeln!(io::stdout(), "{error}: {} ranks go on from step {step}", comm.size())?;
+            }
+            continue;
+        }
+
+        previous.clone_from(&model);
+        let loss = sums.pop().expect("the loss comes last") / BATCH as f32;
+        for (weight, slope) in model.weights.iter_mut().zip(sums) {
+            *weight -= LEARNING_RATE * slope / BATCH as f32;
+        }
+        report(comm, step, loss)?;
+        step += 1;
+    }
+    Ok(model)
+}
+
+/// The gradient of this rank's part of the batch, and after it that part's loss.
+fn own_part(comm: &Communicator, model: &Model, text: &Text, step: u64) -> Result<Vec<f32>> {
+    let (mut sums, mut loss) = (vec![0.0; model.weights.len()], 0.0);
     for offset in text.batch(step, BATCH).skip(comm.rank()).step_by(comm.size()) {
-        loss[0] += model.add_gradient(&text.example(offset)?, &mut gradient);
+        loss += model.add_gradient(&text.example(offset)?, &mut sums);
     }
-
-    // Sums, not averages: the ranks' parts differ in size unless their number divides the batch.
-    comm.all_reduce(&mut gradient, Op::Sum)?;
-    comm.all_reduce(&mut loss[..], Op::Sum)?;
-
-    for (weight, slope) in model.weights.iter_mut().zip(gradient) {
-        *weight -= LEARNING_RATE * slope / BATCH as f32;
-    }
-    Ok(loss[0] / BATCH as f32)
+    sums.push(loss);
+    Ok(sums)
 }
 
 #[cfg(test)]

@@ -1,7 +1,11 @@
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
 use std::thread;
 
 use tempfile::NamedTempFile;
 
+use self::support::given;
 use super::*;
 
 fn file(contents: &[u8]) -> NamedTempFile {
@@ -15,12 +19,13 @@ fn trained(file: &NamedTempFile, ranks: usize, steps: u64) -> Vec<(Vec<f32>, f32
     let text = &Text::open(file.path()).unwrap();
     let ranks =
         ccl::Options::from_vars([("CCL_TIMEOUT", "120")]).unwrap().join_threads(ranks).unwrap();
-    let rank = move |comm: Communicator| {
-        let (mut model, mut loss) = (Model::new(), f32::NAN);
-        for step in 0..steps {
-            loss = train(&comm, &mut model, text, step).unwrap();
-        }
-        (model.weights, loss)
+    let rank = move |mut comm: Communicator| {
+        let mut last_loss = f32::NAN;
+        let model = train(&mut comm, text, steps, |_, _, loss| {
+            last_loss = loss;
+            Ok(())
+        });
+        (model.unwrap().weights, last_loss)
     };
     thread::scope(|scope| {
         let threads = Vec::from_iter(ranks.into_iter().map(|comm| scope.spawn(move || rank(comm))));
@@ -44,6 +49,51 @@ fn several_ranks_reach_the_weights_of_one() {
         // Only the order of the additions differs.
         let apart = distance(&ranks[0].0, &alone);
         assert!(apart < 1e-5 * travelled, "{size} ranks end {apart} away, after {travelled}");
+    }
+}
+
+#[test]
+fn the_survivors_of_a_kill_at_any_step_reach_the_same_weights() {
+    const STEPS: u64 = 4;
+    support::rank_main(|| {
+        let path = given::<std::path::PathBuf>("TEXT");
+        let mut comm = Communicator::from_env().unwrap();
+        let is_victim = comm.rank() == given("VICTIM");
+        // It dies as soon as it has a step's sums, which the others may or may not get too.
+        let model = train(&mut comm, &Text::open(&path).unwrap(), STEPS, |_, step, _| {
+            if is_victim && step == given("STEP") {
+                rustix::process::kill_process(
+                    rustix::process::getpid(),
+                    rustix::process::Signal::KILL,
+                )?;
+            }
+            Ok(())
+        });
+        let alone: Vec<f32> = std::fs::read(given::<String>("ALONE"))
+            .unwrap()
+            .as_chunks()
+            .0
+            .iter()
+            .copied()
+            .map(f32::from_ne_bytes)
+            .collect();
+        let apart = distance(&model.unwrap().weights, &alone);
+        assert!(apart < 1e-5 * distance(&alone, &Model::new().weights), "{apart}");
+    });
+    let text = file(b"She sells sea shells by the sea shore.\n");
+    let alone = file(bytemuck::cast_slice(&trained(&text, 1, STEPS)[0].0));
+    for (transport, step) in
+        ["shm", "tcp"].into_iter().flat_map(|name| (0..STEPS).map(move |step| (name, step)))
+    {
+        let job = support::Job::new(4)
+            .env("CCL_TRANSPORT", transport)
+            .env("STEP", step)
+            .env("VICTIM", step);
+        let mut ranks =
+            job.env("TEXT", text.path().display()).env("ALONE", alone.path().display()).start();
+        assert!(!ranks.remove(step as usize).wait().0.success());
+        let outputs = support::succeed(ranks).concat();
+        assert!(step + 1 == STEPS || outputs.contains("3 ranks go on from step"), "{outputs}");
     }
 }
 

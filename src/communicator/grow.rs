@@ -1,6 +1,7 @@
 //! Admitting more ranks.
 
-use super::Communicator;
+use super::{Communicator, canvass};
+use crate::control::shrink::{Attempt, Decision, Fate, Standing, Terms};
 use crate::{Error, MAX_RANKS, Op, Result, UniqueId, net};
 
 /// A nonce, and an id that it and the job's secret conceal.
@@ -30,15 +31,47 @@ impl Communicator {
                 self.size()
             )));
         }
-        let id = self.share_id(id)?;
+        let (id, attempt) = self.share_id(id)?;
         let grown = self.core.options.rejoin(&id, size, &self.core);
-        // A failure here ends the wait above, so no rank may be free to cause one until all are past it.
-        let _ = self.core.collectives.confirm();
-        grown
+        let verdict = self.all_have_joined(attempt, grown.is_ok());
+        let grown = grown?;
+        verdict?;
+        // This tells the newcomers. If it fails, so has the new communicator, which can be shrunk.
+        let _ = grown.core.collectives.confirm();
+        Ok(grown)
     }
 
-    /// The id of the lowest rank that has one.
-    fn share_id(&self, id: Option<&UniqueId>) -> Result<UniqueId> {
+    /// Agrees on whether to move to the new communicator. If only some did, each side would take the
+    /// other for gone. It is a shrink's agreement, in which a rank that has joined has completed one call.
+    fn all_have_joined(&self, attempt: Attempt, has_joined: bool) -> Result<()> {
+        let (core, size) = (&*self.core, self.size());
+        if !has_joined {
+            let fates = vec![Fate::Stays; size];
+            let refusal = Decision { attempt, fates, completed: 0, is_final: false };
+            core.health.stand(attempt, Standing::Decided(refusal));
+            return Ok(());
+        }
+        let terms = Terms { completed: 1, ..core.terms(attempt) };
+        let silent = match canvass::run(core, terms, core)? {
+            Ok(decision) if decision.completed == 0 => {
+                self.check()?;
+                let reason = "another rank could not".into();
+                return Err(Error::Unreachable { address: "its new size".into(), reason });
+            }
+            Ok(decision) => decision.ranks(Fate::Silent).collect(),
+            Err(silent) => silent,
+        };
+        let peers = Vec::from_iter(silent.into_iter().map(|rank| core.peers.roster.peer(rank)));
+        let waited = core.options.timeout;
+        peers.is_empty().then_some(()).ok_or(Error::Unresponsive {
+            peers,
+            call: "grow".into(),
+            waited,
+        })
+    }
+
+    /// The id of the lowest rank that has one, and a name for this attempt.
+    fn share_id(&self, id: Option<&UniqueId>) -> Result<(UniqueId, Attempt)> {
         let mut root = [id.map_or(u64::MAX, |_| self.rank() as u64)];
         self.all_reduce(&mut root, Op::Min)?;
         if root == [u64::MAX] {
@@ -56,6 +89,7 @@ impl Communicator {
         }
         self.broadcast(&mut offer, root[0] as usize)?;
         toggle(&mut offer);
-        UniqueId::from_bytes(&offer[OFFER_BYTES - UniqueId::BYTES..])
+        let (nonce, id) = offer.split_at(OFFER_BYTES - UniqueId::BYTES);
+        Ok((UniqueId::from_bytes(id)?, Attempt::Named(net::short_digest(&[nonce]))))
     }
 }

@@ -142,15 +142,12 @@ impl View {
             _ => Vec::new(),
         };
         let terms = Terms {
-            attempt,
-            rank: core.place.rank,
-            size: core.place.size,
             completed: core.completed(),
             named,
             suspects: suspects.into_iter().collect(),
             outsiders,
             is_final: failure.is_some(),
-            timeout: core.options.timeout,
+            ..core.terms(attempt)
         };
         let peer = |rank: usize| origin.peers.roster.peer(self.ranks[rank]);
         match canvass::run(core, terms, origin)? {
@@ -164,6 +161,10 @@ impl View {
 }
 
 impl Core {
+    pub(super) fn terms(&self, attempt: Attempt) -> Terms {
+        Terms::new(attempt, self.place.rank, self.place.size, self.options.timeout)
+    }
+
     /// The communicator that `decision` makes, not yet connected.
     fn successor(&self, decision: &Decision) -> Result<Communicator> {
         let lineage = self.lineage()?;

@@ -4,12 +4,17 @@
 //! log n hops, and no single frozen rank can hold it up. [`machine`] decides and does no I/O;
 //! [`thread`] does the I/O and decides nothing.
 
+mod edge;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod health;
 mod machine;
 mod overlay;
 mod recorder;
 mod roll;
 pub(crate) mod shrink;
+#[cfg(test)]
+pub(crate) mod simulation;
 mod thread;
 
 pub(crate) use self::health::Health;

@@ -2,23 +2,17 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use ccl_core::transport::{Descriptor, Wire};
+use ccl_core::transport::Descriptor;
 use parking_lot::{Condvar, Mutex};
-use rustix::event::PollFlags;
-use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::Health;
+use super::edge::Edge;
 use super::machine::Message;
 use crate::net::{self, Waker};
-
-/// A neighbour with this much unread is frozen, and misses heartbeats and roll calls until it wakes.
-const MAX_BACKLOG: usize = 1 << 20;
 
 pub(crate) struct ControlThread {
     shared: Arc<Shared>,
@@ -59,7 +53,7 @@ impl ControlThread {
     pub fn add(&self, rank: usize, socket: Descriptor) {
         let mut state = self.shared.state.lock();
         if state.awaited.remove(&rank) {
-            state.arrivals.push(Edge { rank, socket, unsent: Vec::new(), unread: Vec::new() });
+            state.arrivals.push(Edge::new(rank, socket));
             self.shared.health.wake();
             self.shared.changed.notify_all();
         }
@@ -108,33 +102,22 @@ impl Shared {
             let (now, is_behind) = (health.now(), caught_up < asked);
             let (next_tick, messages) =
                 health.update_quietly(|machine| (machine.tick(now), machine.take_messages()));
-            let arrivals = std::mem::take(&mut self.state.lock().arrivals);
-            for mut edge in arrivals {
-                // Those who connect after a failure was announced must hear of it too.
-                edge.unsent.extend(
-                    health.announcement().map(Message::Failure).iter().flat_map(Wire::frame),
-                );
-                edges.push(edge);
+            let mut arrivals = std::mem::take(&mut self.state.lock().arrivals);
+            // Those who connect after a failure was announced must hear of it too.
+            if let Some(error) = health.announcement().filter(|_| !arrivals.is_empty()) {
+                Edge::queue(&mut arrivals, &Message::Failure(error));
             }
-            for message in messages {
-                let is_vital = message.is_vital();
-                let frame = Wire::frame(&message);
-                let listening =
-                    edges.iter_mut().filter(|edge| is_vital || edge.unsent.len() < MAX_BACKLOG);
-                listening.for_each(|edge| edge.unsent.extend(&frame));
-            }
+            edges.append(&mut arrivals);
+            messages.iter().for_each(|message| Edge::queue(&mut edges, message));
             edges.iter_mut().for_each(Edge::flush);
             if is_stopping {
                 // Closing with unread bytes would reset the connection, and could lose our last words.
                 return edges.iter_mut().for_each(|edge| drop(edge.fill()));
             }
 
-            let wanted = |edge: &Edge| {
-                if edge.unsent.is_empty() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT }
-            };
-            let sockets = edges.iter().map(|edge| (edge.socket.as_fd(), wanted(edge)));
             let limit = if is_behind { Duration::ZERO } else { next_tick.saturating_sub(now) };
-            let mut ready = net::poll(waker, sockets, Some(limit)).into_iter();
+            let mut ready =
+                net::poll(waker, edges.iter().map(Edge::interest), Some(limit)).into_iter();
             edges.retain_mut(|edge| ready.next() != Some(true) || self.read(edge));
             if is_behind {
                 self.state.lock().caught_up = asked;
@@ -158,52 +141,5 @@ impl Shared {
             _ => tracing::warn!("lost the control connection to rank {}: {error}", edge.rank),
         }
         false
-    }
-}
-
-/// The connection to one neighbour.
-struct Edge {
-    rank: usize,
-    socket: Descriptor,
-    unsent: Vec<u8>,
-    unread: Vec<u8>,
-}
-
-impl Edge {
-    fn flush(&mut self) {
-        if self.unsent.is_empty() {
-            return;
-        }
-        match send(&self.socket, &self.unsent, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
-            Ok(count) => drop(self.unsent.drain(..count)),
-            Err(Errno::AGAIN | Errno::INTR) => {}
-            // Its goodbye may still be unread, so only reading decides what became of it.
-            Err(_) => self.unsent.clear(),
-        }
-    }
-
-    fn fill(&mut self) -> io::Result<()> {
-        let mut chunk = [0; 16 << 10];
-        for _ in 0..MAX_BACKLOG / chunk.len() {
-            match recv(&self.socket, &mut chunk[..], RecvFlags::DONTWAIT) {
-                Ok((0, _)) => return Err(ErrorKind::UnexpectedEof.into()),
-                Ok((count, _)) => self.unread.extend_from_slice(&chunk[..count]),
-                Err(Errno::AGAIN | Errno::INTR) => break,
-                Err(error) => return Err(error.into()),
-            }
-        }
-        Ok(())
-    }
-
-    fn take_messages(&mut self, mut deliver: impl FnMut(usize, Message)) -> io::Result<()> {
-        let mut rest = &self.unread[..];
-        while let Some((&prefix, after)) = rest.split_first_chunk()
-            && let Some((body, after)) = after.split_at_checked(Wire::body_len(prefix)?)
-        {
-            deliver(self.rank, Wire::decode(body)?);
-            rest = after;
-        }
-        self.unread = rest.to_vec();
-        Ok(())
     }
 }

@@ -11,10 +11,10 @@ use ccl_core::transport::{Descriptor, Wire};
 use parking_lot::Mutex;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendFlags};
+use rustix::net::{self, SendFlags};
 
-use super::handshake::{Greeting, Hello};
-use super::{Listener, PROTOCOL_VERSION, Presence, Purpose, Request, STARTUP, Secret, Waker, poll};
+use super::caller::Caller;
+use super::{Listener, Presence, Purpose, Request, Secret, Waker, poll};
 use crate::control::shrink::{Ballot, Standing};
 use crate::log::Log;
 
@@ -24,7 +24,6 @@ const MAX_CALLERS: usize = 128;
 const PATIENCE: Duration = Duration::from_secs(60);
 /// The most connections that wait for their communicator. Only its control neighbours come that early.
 const MAX_EARLY: usize = 512;
-const MAX_REQUEST_BYTES: usize = 64 << 10;
 /// How many closed communicators are remembered, so that their late callers get an answer.
 const REMEMBERED: usize = 256;
 
@@ -201,76 +200,5 @@ impl Shared {
             }
             _ => {}
         }
-    }
-}
-
-/// A connection in mid-handshake.
-struct Caller {
-    socket: Descriptor,
-    since: Instant,
-    greeting: Greeting,
-    /// Known once it has proved the secret.
-    rank: Option<usize>,
-    received: Vec<u8>,
-}
-
-impl Caller {
-    fn greet(socket: Descriptor, secret: &Secret) -> Option<Self> {
-        let caller = Self {
-            socket,
-            since: Instant::now(),
-            greeting: Greeting::new(secret),
-            rank: None,
-            received: Vec::new(),
-        };
-        caller.say(bytemuck::bytes_of(&caller.greeting)).ok()?;
-        (!secret.distrusts(&caller.socket)).then_some(caller)
-    }
-
-    fn advance(&mut self, secret: &Secret) -> io::Result<Option<Request>> {
-        if self.rank.is_none() {
-            if !self.fill(size_of::<Hello>())? {
-                return Ok(None);
-            }
-            let hello: Hello = bytemuck::pod_read_unaligned(&std::mem::take(&mut self.received));
-            let proof = self.greeting.answer(secret, &hello);
-            self.say(&proof.unwrap_or_default())?;
-            proof.ok_or_else(|| io::Error::other("it does not know the job's secret"))?;
-            self.rank = Some(u32::from_le_bytes(hello.rank) as usize);
-            let version = u32::from_le_bytes(hello.version);
-            if version != PROTOCOL_VERSION {
-                return Ok(Some(Request {
-                    communicator: STARTUP,
-                    purpose: Purpose::Foreign { version },
-                }));
-            }
-        }
-        if !self.fill(4)? {
-            return Ok(None);
-        }
-        let len = Wire::body_len(*self.received.first_chunk().expect("just filled"))?;
-        if len > MAX_REQUEST_BYTES {
-            return Err(io::Error::other(format!("a request of {len} bytes is over the limit")));
-        }
-        self.fill(4 + len)?.then(|| Wire::decode(&self.received[4..])).transpose()
-    }
-
-    /// Reads up to `len` bytes in all, and never more, since the rest is not ours.
-    fn fill(&mut self, len: usize) -> io::Result<bool> {
-        if let Some(missing @ 1..) = len.checked_sub(self.received.len()) {
-            let mut more = vec![0; missing];
-            match net::recv(&self.socket, &mut more[..], RecvFlags::DONTWAIT) {
-                Ok((0, _)) => return Err(io::ErrorKind::UnexpectedEof.into()),
-                Ok((count, _)) => self.received.extend_from_slice(&more[..count]),
-                Err(Errno::AGAIN | Errno::INTR) => {}
-                Err(error) => return Err(error.into()),
-            }
-        }
-        Ok(self.received.len() >= len)
-    }
-
-    /// A new socket always has room for a handshake.
-    fn say(&self, bytes: &[u8]) -> io::Result<()> {
-        Ok(net::send(&self.socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).map(drop)?)
     }
 }

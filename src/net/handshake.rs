@@ -116,7 +116,7 @@ pub(crate) fn connect(
     address: Address,
     secret: &Secret,
     rank: usize,
-    limits: [Instant; 2],
+    [greeted_by, deadline]: [Instant; 2],
     cancelled: &Arc<AtomicBool>,
 ) -> io::Result<Wire> {
     // A gate that strangers are flooding may drop us to make room.
@@ -124,20 +124,23 @@ pub(crate) fn connect(
         use ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
         matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe)
     };
-    let attempt = || shake_hands(address, secret, rank, limits, cancelled);
+    let attempt = || {
+        let wire = address.connect(greeted_by.min(deadline), cancelled)?;
+        introduce(wire, secret, rank, deadline, cancelled)
+    };
     (0..RETRIES).fold(attempt(), |wire, _| {
         wire.or_else(|error| if is_dropped(&error) { attempt() } else { Err(error) })
     })
 }
 
-fn shake_hands(
-    address: Address,
+/// The caller's side of a handshake. After the greeting, `deadline` replaces that of `wire`.
+pub(super) fn introduce(
+    mut wire: Wire,
     secret: &Secret,
     rank: usize,
-    [greeted_by, deadline]: [Instant; 2],
+    deadline: Instant,
     cancelled: &Arc<AtomicBool>,
 ) -> io::Result<Wire> {
-    let mut wire = address.connect(greeted_by.min(deadline), cancelled)?;
     let mut greeting = Greeting::zeroed();
     wire.read_exact(bytes_of_mut(&mut greeting))?;
     if greeting.magic != MAGIC {

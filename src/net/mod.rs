@@ -1,5 +1,8 @@
 //! Authenticated connections between processes, on which everything else is built.
 
+mod caller;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod gate;
 mod handshake;
 mod interfaces;

@@ -2,11 +2,12 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
-use ccl_core::transport::Wire;
+use ccl_core::transport::{Descriptor, Wire};
 
 use super::venue::Venue;
 use super::{Admission, Application, Member, Outcome, Roster, register, registrar};
@@ -20,18 +21,20 @@ use crate::{Error, Options, Result, TransportKind};
 /// How long a listener may stay silent before the next address gets its turn.
 const GREETING_TIME: Duration = Duration::from_secs(2);
 /// How long a rank waits for its children, who were told to come before the outcome was known.
-const CHILD_TIME: Duration = Duration::from_secs(10);
+pub(super) const CHILD_TIME: Duration = Duration::from_secs(10);
 /// The share of its time that an applicant keeps for hearing who is missing.
-const MARGIN: Duration = Duration::from_millis(250);
+pub(super) const MARGIN: Duration = Duration::from_millis(250);
+const CANCEL_CHECK: Duration = Duration::from_millis(20);
 
-/// `parent` is the communicator that is growing, whose failure ends the wait.
+/// `parent` is the communicator that is growing, whose failure ends the wait. The flag says whether
+/// any rank has one.
 pub(super) fn join(
     options: &Options,
     venue: &Venue,
     rank: usize,
     size: usize,
     parent: Option<&Core>,
-) -> Result<Membership> {
+) -> Result<(Membership, bool)> {
     let cancelled = parent.map_or_else(Arc::default, |parent| parent.health.failed.clone());
     let parent = parent.map(Core::lineage).transpose()?;
     let log = Log::new(options.log, rank);
@@ -60,13 +63,13 @@ pub(super) fn join(
         Some(Err(error)) => return Err(Error::system(&format!("listen at {venue}"))(error)),
     };
     let wire = applicant.reach(is_taken)?;
-    let joined = applicant.apply(wire, &transports);
+    let joined = applicant.apply(wire, &transports, parent.is_some());
     if let Some(registrar) = registrar
         .filter(|_| !matches!(joined, Err(Error::System { .. } | Error::Unreachable { .. })))
     {
         let _ = registrar.join();
     }
-    let (gate, id, roster) = joined?;
+    let Joined { gate, id, roster, is_growing } = joined?;
 
     transports.check(&roster)?;
     if roster.host_count() == 1 {
@@ -77,7 +80,14 @@ pub(super) fn join(
         );
     }
     let lineage = Arc::new(Lineage::new(options.clone(), gate, transports, parent.as_deref()));
-    Ok(Membership { lineage, id, rank, roster: Arc::new(roster) })
+    Ok((Membership { lineage, id, rank, roster: Arc::new(roster) }, is_growing))
+}
+
+struct Joined {
+    gate: Gate,
+    id: u64,
+    roster: Roster,
+    is_growing: bool,
 }
 
 struct Applicant<'a> {
@@ -152,7 +162,7 @@ impl Applicant<'_> {
         net::connect(address, &self.secret, self.rank, limits, &self.cancelled)
     }
 
-    fn apply(&self, mut wire: Wire, transports: &Transports) -> Result<(Gate, u64, Roster)> {
+    fn apply(&self, mut wire: Wire, transports: &Transports, is_growing: bool) -> Result<Joined> {
         let (listeners, member) =
             self.listen(&wire, transports).map_err(Error::system("listen for other ranks"))?;
         let gate = Gate::open(listeners, self.secret.clone(), &self.log)
@@ -172,6 +182,7 @@ impl Applicant<'_> {
             settings: self.options.shared_settings(),
             patience: left - MARGIN.min(left / 4),
             problem: transports.problem(&member.as_peer(self.rank)),
+            is_growing,
         };
         let request =
             Request { communicator: STARTUP, purpose: Purpose::Join(Box::new(application)) };
@@ -180,6 +191,7 @@ impl Applicant<'_> {
             Ok(Admission::Refused(error)) => return Err(error),
             Err(error) => return Err(self.lost_registrar(&error)),
         };
+        tracing::debug!("admitted at {}, and waiting for the other ranks", self.venue);
         let outcome: Outcome = match parent {
             None => wire.receive().map_err(|error| self.lost_registrar(&error))?,
             Some((parent_rank, parent)) => {
@@ -193,14 +205,24 @@ impl Applicant<'_> {
 
         let until = (Instant::now() + CHILD_TIME).min(self.deadline + MARGIN);
         let expected = register::children(position.min(self.size), outcome.applicants);
-        let arriving = expected.map_while(|_| {
-            children.recv_timeout(until.saturating_duration_since(Instant::now())).ok()
-        });
+        let arriving = expected.map_while(|_| self.next_child(&children, until));
         registrar::announce(&outcome, arriving);
         gate.unsubscribe(STARTUP, Ballot::default());
         match outcome.result? {
-            (id, members) if members.len() == self.size => Ok((gate, id, Roster(members))),
+            (id, members) if members.len() == self.size => {
+                Ok(Joined { gate, id, roster: Roster(members), is_growing: outcome.is_growing })
+            }
             _ => Err(self.unreachable("its list of ranks has the wrong length")),
+        }
+    }
+
+    fn next_child(&self, children: &Receiver<Descriptor>, until: Instant) -> Option<Descriptor> {
+        loop {
+            let child = children.recv_timeout(CANCEL_CHECK).ok();
+            if child.is_some() || Instant::now() >= until || self.cancelled.load(Ordering::Relaxed)
+            {
+                return child;
+            }
         }
     }
 

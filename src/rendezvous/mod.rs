@@ -5,11 +5,15 @@
 //! When everyone is there, or time is up, the outcome flows down that tree.
 
 mod apply;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod id;
 mod launcher;
 mod register;
 mod registrar;
 mod roster;
+#[cfg(test)]
+mod simulation;
 mod slurm;
 mod store;
 mod venue;
@@ -39,6 +43,8 @@ pub(crate) struct Application {
     patience: Duration,
     /// Why it cannot take part, which the others should hear too.
     problem: Option<Error>,
+    /// It belongs to a communicator that is growing.
+    is_growing: bool,
 }
 
 /// The registrar's answer.
@@ -58,6 +64,8 @@ enum Admission {
 struct Outcome {
     /// How many were accepted, which tells each how many children it has.
     applicants: usize,
+    /// The others may still turn back, so a newcomer must wait for their barrier.
+    is_growing: bool,
     /// The new communicator's id, and its ranks.
     result: Result<(u64, Vec<Member>)>,
 }
@@ -137,7 +145,12 @@ impl Options {
     fn join(&self, venue: Venue, rank: usize, size: usize) -> Result<Communicator> {
         check_place(rank, size)?;
         self.validate()?;
-        Communicator::assemble(apply::join(self, &venue, rank, size, None)?)
+        let (membership, is_growing) = apply::join(self, &venue, rank, size, None)?;
+        let comm = Communicator::assemble(membership)?;
+        if is_growing {
+            comm.core.collectives.confirm()?;
+        }
+        Ok(comm)
     }
 
     /// Joins with the rank that this has in `parent`.
@@ -145,7 +158,7 @@ impl Options {
         let joined =
             apply::join(self, &Venue::Id(id.clone()), parent.place.rank, size, Some(parent));
         Communicator::assemble(
-            joined.map_err(|error| parent.health.check().err().unwrap_or(error))?,
+            joined.map_err(|error| parent.health.check().err().unwrap_or(error))?.0,
         )
     }
 }

@@ -101,7 +101,8 @@ impl Register {
             None if applicants > 0 && applicants == self.size() => Ok((id, self.members())),
             None => return None,
         };
-        Some(Outcome { applicants, result })
+        let is_growing = self.applications.values().any(|application| application.is_growing);
+        Some(Outcome { applicants, is_growing, result })
     }
 
     fn members(&self) -> Vec<Member> {

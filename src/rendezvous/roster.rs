@@ -77,3 +77,19 @@ impl Roster {
         self.0.iter().map(|member| member.host_id).collect::<HashSet<_>>().len()
     }
 }
+
+#[cfg(any(test, fuzzing))]
+impl Roster {
+    /// Ranks on hosts of eight, with the longest names and addresses there are.
+    pub fn made_up(size: usize) -> Self {
+        let member = |rank: usize| Member {
+            host_id: u64::MAX - rank as u64 / 8,
+            host_name: format!("{:h>64}", rank / 8),
+            local_name: u64::MAX - rank as u64,
+            public: Some((std::net::Ipv6Addr::from(u128::MAX - rank as u128), u16::MAX).into()),
+            ranks_per_core: 1,
+            ..Member::default()
+        };
+        Self((0..size).map(member).collect())
+    }
+}

@@ -123,6 +123,10 @@ impl Rank {
         self.child.stdin = None;
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     pub fn output(&self) -> String {
         let (mut file, mut bytes) = (&self.output, Vec::new());
         file.rewind().and_then(|()| file.read_to_end(&mut bytes)).unwrap();
@@ -133,7 +137,7 @@ impl Rank {
     pub fn await_output(&mut self, text: &str) -> String {
         let started = Instant::now();
         loop {
-            let (has_ended, output) = (self.child.try_wait().unwrap().is_some(), self.output());
+            let (has_ended, output) = (self.has_ended(), self.output());
             if output.contains(text) {
                 return output;
             }

@@ -5,10 +5,18 @@
 //! bytes per slot that start with a [`Header`].
 
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering};
+#[cfg(not(loom))]
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering;
+
+#[cfg(loom)]
+use loom::sync::atomic::AtomicU64;
 
 use super::{Memory, Span};
 use crate::call::Signature;
+
+#[cfg(loom)]
+mod model;
 
 /// Keeps the two sides' words apart even where the CPU fetches cache lines in pairs.
 const LINE: usize = 128;
@@ -94,8 +102,8 @@ pub enum Payload {
 
 #[repr(C)]
 struct Header {
-    /// `n + 1` once message `n` is published.
-    stamp: AtomicU64,
+    /// `n + 1` once message `n` is published. It is only accessed atomically.
+    stamp: u64,
     len: u32,
     /// One of the constants below.
     form: u32,
@@ -118,6 +126,8 @@ pub struct Ring {
     geometry: Geometry,
     control: Span,
     payload: Span,
+    #[cfg(loom)]
+    model: std::sync::Arc<model::Model>,
 }
 
 impl Ring {
@@ -149,7 +159,16 @@ impl Ring {
             control.len() >= geometry.control_bytes() && payload.len() >= geometry.payload_bytes()
         );
         let (control_address, payload_address) = (control.address(), payload.address());
-        Self { control_address, payload_address, inline_bytes: 0, geometry, control, payload }
+        Self {
+            control_address,
+            payload_address,
+            inline_bytes: 0,
+            geometry,
+            control,
+            payload,
+            #[cfg(loom)]
+            model: model::Model::new(geometry.slots),
+        }
     }
 
     /// The ring's size.
@@ -197,7 +216,7 @@ impl Ring {
     /// The caller is the ring's only producer, publishes in order, and has seen room for `n`.
     #[inline]
     pub unsafe fn publish(&self, n: u64, label: Label) {
-        let header = self.header(n);
+        let header = self.header_to_write(n);
         let (mut form, key, offset) = match label.payload {
             Payload::Slot => (IN_SLOT, 0, 0),
             Payload::Lent { key, offset } => (LENT, key, offset),
@@ -212,16 +231,15 @@ impl Ring {
             (*header).len = label.len as u32;
             (*header).form = form;
             (*header).signature = label.signature;
-            // Pairs with the acquire in `label`: the header and the slot come first.
-            (*header).stamp.store(n + 1, Ordering::Release);
         }
+        // Pairs with the acquire in `is_published`: the header and the slot come first.
+        self.stamp(n).store(n + 1, Ordering::Release);
     }
 
     /// Whether message `n`, which is not yet consumed, has been published.
     #[inline]
     pub fn is_published(&self, n: u64) -> bool {
-        // SAFETY: the header lies in `control`, and its stamp is only accessed atomically.
-        unsafe { (*self.header(n)).stamp.load(Ordering::Acquire) == n + 1 }
+        self.stamp(n).load(Ordering::Acquire) == n + 1
     }
 
     /// Describes message `n`, which is not yet consumed, once it has been published.
@@ -231,7 +249,7 @@ impl Ring {
         if !self.is_published(n) {
             return None;
         }
-        let header = self.header(n);
+        let header = self.header_to_read(n);
         // SAFETY: the producer leaves a published header alone until it is consumed.
         let (len, form, signature, [key, offset, lands, _]) =
             unsafe { ((*header).len, (*header).form, (*header).signature, (*header).extra) };
@@ -258,12 +276,6 @@ impl Ring {
     }
 
     #[inline]
-    fn counter(&self) -> &AtomicU64 {
-        // SAFETY: `control` is aligned host memory that starts with the counter, and we keep it.
-        unsafe { AtomicU64::from_ptr(self.control_address as *mut u64) }
-    }
-
-    #[inline]
     fn index(&self, n: u64) -> usize {
         n as usize & (self.geometry.slots - 1)
     }
@@ -271,5 +283,31 @@ impl Ring {
     #[inline]
     fn header(&self, n: u64) -> *mut Header {
         (self.control_address + LINE * (1 + self.index(n))) as *mut Header
+    }
+}
+
+/// The ways into the control block, which loom replaces with ones that it can watch.
+#[cfg(not(loom))]
+impl Ring {
+    #[inline]
+    fn counter(&self) -> &AtomicU64 {
+        // SAFETY: `control` is aligned host memory that starts with the counter, and we keep it.
+        unsafe { AtomicU64::from_ptr(self.control_address as *mut u64) }
+    }
+
+    #[inline]
+    fn stamp(&self, n: u64) -> &AtomicU64 {
+        // SAFETY: the header lies in `control`, which is aligned and which we keep.
+        unsafe { AtomicU64::from_ptr(&raw mut (*self.header(n)).stamp) }
+    }
+
+    #[inline]
+    fn header_to_read(&self, n: u64) -> *const Header {
+        self.header(n)
+    }
+
+    #[inline]
+    fn header_to_write(&self, n: u64) -> *mut Header {
+        self.header(n)
     }
 }

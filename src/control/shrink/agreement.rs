@@ -28,6 +28,23 @@ pub(crate) struct Terms {
     pub timeout: Duration,
 }
 
+impl Terms {
+    pub fn new(attempt: Attempt, rank: usize, size: usize, timeout: Duration) -> Self {
+        let (named, suspects, outsiders) = Default::default();
+        Self {
+            attempt,
+            rank,
+            size,
+            completed: 0,
+            named,
+            suspects,
+            outsiders,
+            is_final: false,
+            timeout,
+        }
+    }
+}
+
 /// What came of a question.
 #[derive(Clone, Debug)]
 pub(crate) enum Reply {

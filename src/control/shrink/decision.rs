@@ -9,7 +9,7 @@ use crate::net;
 pub(crate) enum Attempt {
     /// Nobody is named. A communicator has only one such.
     Open,
-    /// A digest of the ranks that are named, and of how often they were named before.
+    /// A digest of the ranks that are named, and of how often they were named before; or of a grow.
     Named(u64),
 }
 

@@ -1,0 +1,79 @@
+//! The control connection to one neighbour. Nothing here waits.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use ccl_core::transport::{Descriptor, Wire};
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+
+use super::machine::Message;
+
+/// A neighbour with this much unread is frozen, and misses heartbeats and roll calls until it wakes.
+const MAX_BACKLOG: usize = 1 << 20;
+
+pub(super) struct Edge {
+    pub rank: usize,
+    socket: Descriptor,
+    unsent: Vec<u8>,
+    unread: Vec<u8>,
+}
+
+impl Edge {
+    pub fn new(rank: usize, socket: Descriptor) -> Self {
+        Self { rank, socket, unsent: Vec::new(), unread: Vec::new() }
+    }
+
+    pub fn interest(&self) -> (BorrowedFd<'_>, PollFlags) {
+        let out = if self.unsent.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
+        (self.socket.as_fd(), PollFlags::IN | out)
+    }
+
+    /// Queues `message` for all of `edges`.
+    pub fn queue(edges: &mut [Self], message: &Message) {
+        let frame = Wire::frame(message);
+        for edge in edges {
+            if message.is_vital() || edge.unsent.len() < MAX_BACKLOG {
+                edge.unsent.extend(&frame);
+            }
+        }
+    }
+
+    pub fn flush(&mut self) {
+        if self.unsent.is_empty() {
+            return;
+        }
+        match send(&self.socket, &self.unsent, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+            Ok(count) => drop(self.unsent.drain(..count)),
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            // Its goodbye may still be unread, so only reading decides what became of it.
+            Err(_) => self.unsent.clear(),
+        }
+    }
+
+    pub fn fill(&mut self) -> io::Result<()> {
+        let mut chunk = [0; 16 << 10];
+        for _ in 0..MAX_BACKLOG / chunk.len() {
+            match recv(&self.socket, &mut chunk[..], RecvFlags::DONTWAIT) {
+                Ok((0, _)) => return Err(ErrorKind::UnexpectedEof.into()),
+                Ok((count, _)) => self.unread.extend_from_slice(&chunk[..count]),
+                Err(Errno::AGAIN | Errno::INTR) => break,
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn take_messages(&mut self, mut deliver: impl FnMut(usize, Message)) -> io::Result<()> {
+        let mut rest = &self.unread[..];
+        while let Some((&prefix, after)) = rest.split_first_chunk()
+            && let Some((body, after)) = after.split_at_checked(Wire::body_len(prefix)?)
+        {
+            deliver(self.rank, Wire::decode(body)?);
+            rest = after;
+        }
+        self.unread = rest.to_vec();
+        Ok(())
+    }
+}

@@ -1,0 +1,6 @@
+//! The control plane's own logic in a [simulated world](crate::simulation).
+
+mod blame;
+mod shrink;
+
+pub(crate) use self::blame::news_of_a_death;
