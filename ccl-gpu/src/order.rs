@@ -1,9 +1,12 @@
 //! Keeps a communicator's launches in order across streams and graphs, and keeps alive what they use.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+
+use ccl_core::executor::Usage;
+use parking_lot::Mutex;
 
 use crate::driver::Capture;
 use crate::layout::Launch;
@@ -24,10 +27,14 @@ struct Graph {
     programs: Vec<Arc<Program>>,
 }
 
+/// The bytes of the launches outside graphs, by peer.
+pub type Traffic = Mutex<BTreeMap<usize, Usage>>;
+
 pub struct Order {
     driver: Arc<dyn Driver>,
     inbox: Arc<Inbox>,
     status: Status,
+    pub traffic: Arc<Traffic>,
     /// Recorded after every launch and replay.
     last: Owned,
     tickets: u64,
@@ -38,7 +45,16 @@ pub struct Order {
 impl Order {
     pub fn new(driver: &Arc<dyn Driver>, inbox: Arc<Inbox>, status: Status) -> Result<Self> {
         let (last, running, graphs) = (Owned::event(driver)?, VecDeque::new(), Vec::new());
-        Ok(Self { driver: driver.clone(), inbox, status, last, tickets: 0, running, graphs })
+        Ok(Self {
+            driver: driver.clone(),
+            inbox,
+            status,
+            traffic: Arc::default(),
+            last,
+            tickets: 0,
+            running,
+            graphs,
+        })
     }
 
     /// The ticket of the next launch outside a graph.
@@ -95,6 +111,13 @@ impl Order {
             )?;
         }
         self.tickets += 1;
+        let mut traffic = self.traffic.lock();
+        for (&peer, [sent, received]) in &program.traffic {
+            let usage = traffic.entry(peer).or_default();
+            usage.bytes_sent += sent;
+            usage.bytes_received += received;
+        }
+        drop(traffic);
         self.running.push_back((self.tickets, program.clone()));
         if !program.links.is_empty() {
             program

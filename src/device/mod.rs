@@ -18,6 +18,7 @@ pub(crate) use self::usage::{DeviceUse, stream_of};
 use crate::communicator::{Core, Request};
 use crate::engine::Direction;
 use crate::raw::{Stream, Transfer};
+use crate::stats::Meter;
 use crate::{Communicator, Error, Result};
 
 /// A communicator's GPU.
@@ -90,6 +91,18 @@ impl Device {
     /// Gives the calls in flight a moment to end. Returns whether they did.
     pub fn finish(&self) -> bool {
         self.get().is_none_or(|attached| attached.executor.finish())
+    }
+
+    /// Bytes and long waits by peer. Nothing times single calls on a GPU.
+    pub fn meter(&self) -> Meter {
+        let mut meter = Meter::default();
+        if let Some(attached) = self.get() {
+            meter.peers = attached.executor.traffic();
+            for (&peer, &waited) in &*attached.crew.waited.lock() {
+                meter.peers.entry(peer).or_default().waited = waited;
+            }
+        }
+        meter
     }
 
     /// Waits for the kernels of a communicator that has failed.

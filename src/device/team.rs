@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use ccl_core::call::Signature;
 use ccl_core::executor::Fault;
@@ -16,6 +17,13 @@ use crate::control::Vigil;
 use crate::links::{LinkTable, Opener, Peers, Traffic, Transports};
 use crate::{Communicator, TransportKind};
 
+/// A kernel's wait that the watchdog knows of.
+struct Watched {
+    wait: Wait,
+    vigil: Vigil,
+    counted_until: Instant,
+}
+
 pub(super) struct Crew {
     peers: Arc<Peers>,
     transports: Transports,
@@ -24,13 +32,23 @@ pub(super) struct Crew {
     links: Mutex<HashMap<LinkId, Arc<NetworkLink>>>,
     /// The call that is being enqueued, or else the last one.
     pub call: Mutex<Signature>,
-    vigil: Mutex<Option<(Wait, Vigil)>>,
+    vigil: Mutex<Option<Watched>>,
+    /// By peer, the waits that were long enough for the watchdog to see.
+    pub waited: Mutex<HashMap<usize, Duration>>,
 }
 
 impl Crew {
     pub fn new(peers: &Arc<Peers>, transports: &Transports) -> Self {
-        let (tables, links, call, vigil) = Default::default();
-        Self { peers: peers.clone(), transports: transports.clone(), tables, links, call, vigil }
+        let (tables, links, call, vigil, waited) = Default::default();
+        Self {
+            peers: peers.clone(),
+            transports: transports.clone(),
+            tables,
+            links,
+            call,
+            vigil,
+            waited,
+        }
     }
 }
 
@@ -57,7 +75,7 @@ impl Team for Crew {
     }
 
     fn fail(&self, fault: Fault) {
-        let awaited = self.vigil.lock().as_ref().map(|(wait, _)| wait.signature);
+        let awaited = self.vigil.lock().as_ref().map(|watched| watched.wait.signature);
         let call = awaited.unwrap_or_else(|| *self.call.lock());
         self.peers.health.fault(call, fault);
     }
@@ -70,11 +88,21 @@ impl Team for Crew {
         let (health, mut vigil) = (&self.peers.health, self.vigil.lock());
         let Some(wait) = wait else { return *vigil = None };
         // A block that waits for several peers names any of them.
-        vigil.take_if(|(known, _)| (known.signature, known.since) != (wait.signature, wait.since));
-        let since = health.now().saturating_sub(wait.since.elapsed());
-        let (_, vigil) =
-            vigil.get_or_insert_with(|| (wait, Vigil::new(wait.signature, wait.peer, since)));
+        vigil.take_if(|known| {
+            (known.wait.signature, known.wait.since) != (wait.signature, wait.since)
+        });
+        let Watched { vigil, counted_until, .. } = vigil.get_or_insert_with(|| {
+            let since = health.now().saturating_sub(wait.since.elapsed());
+            Watched {
+                wait,
+                vigil: Vigil::new(wait.signature, wait.peer, since),
+                counted_until: wait.since,
+            }
+        });
         vigil.peer = wait.peer;
+        let now = Instant::now();
+        *self.waited.lock().entry(wait.peer).or_default() +=
+            now - std::mem::replace(counted_until, now);
         // A failure reaches the executor through its hook.
         let _ = health.waiting(vigil);
     }

@@ -27,7 +27,7 @@ pub struct Stats {
     pub elapsed: Duration,
     /// One for each kind of call that was made on host buffers.
     pub calls: Vec<CallStats>,
-    /// One for each rank that those calls have had a link with, in rank order.
+    /// One for each rank that calls on host or GPU buffers have had a link with, in rank order.
     pub peers: Vec<PeerStats>,
     /// One for each RDMA port that the communicator may use.
     pub nics: Vec<NicStats>,
@@ -132,7 +132,7 @@ struct Collector {
 
 impl Collector {
     fn read(&self, core: &Core) -> Stats {
-        let meters = [core.collectives.meter(), core.transfers.meter()];
+        let meters = [core.collectives.meter(), core.transfers.meter(), core.device.meter()];
         let calls = Collective::ALL.iter().map(|&collective| {
             let mut stats =
                 CallStats { collective, calls: 0, total: Duration::ZERO, buckets: BTreeMap::new() };

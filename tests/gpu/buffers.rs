@@ -23,11 +23,16 @@ fn calls_take_slices_and_views() {
             rank.expect(&output.slice(1001..), comm.rank() as f32 + 1.0);
 
             let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
+            let sent = || {
+                comm.stats().peers.iter().find(|stats| stats.peer.rank == next).unwrap().bytes_sent
+            };
+            let before = sent();
             comm.group()
                 .send(&input.slice(..1002), next)
                 .recv(&mut output, previous)
                 .run()
                 .unwrap();
+            assert_eq!(sent() - before, 4 * 1002);
             rank.expect(&output, previous as f32 + 1.0);
 
             let owned = comm.start_all_reduce(input, Op::Max).unwrap().wait().unwrap();

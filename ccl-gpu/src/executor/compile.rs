@@ -86,7 +86,7 @@ impl Executor {
             | if exposes { LAUNCH_EXPOSES } else { 0 };
         (launch.state, launch.mirror) = (resources.state() as u64, resources.mirror() as u64);
         launch.status = resources.status.address() as u64;
-        Ok(Arc::new(Program { launch, links, exposes, _words: piece }))
+        Ok(Arc::new(Program { launch, links, exposes, traffic: script.traffic(), _words: piece }))
     }
 
     fn link(&self, id: LinkId) -> Result<Ends> {

@@ -3,14 +3,14 @@
 mod calls;
 mod compile;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use ccl_core::algorithm::Planner;
-use ccl_core::executor::Backoff;
+use ccl_core::executor::{Backoff, Usage};
 use parking_lot::Mutex;
 
 pub use self::calls::Scalar;
@@ -18,7 +18,7 @@ use self::compile::Shape;
 use crate::attach::Resources;
 use crate::buffers::Buffers;
 use crate::deferred::{self, Hold};
-use crate::order::Order;
+use crate::order::{Order, Traffic};
 use crate::program::Program;
 use crate::progress::Progress;
 use crate::team::agree;
@@ -33,6 +33,8 @@ pub struct Executor {
     team: Arc<dyn Team>,
     progress: Progress,
     hold: Option<Hold>,
+    /// Apart from the queue, so that reading it waits for no call.
+    traffic: Arc<Traffic>,
     /// Each peer's first channel in an uneven all_to_all.
     uneven_channels: OnceLock<HashMap<usize, u8>>,
     /// These outlive the executor while a launch may still run.
@@ -73,11 +75,12 @@ impl Executor {
             // No rank launches, or opens a link, while another is still calling the driver.
             deferred::sweep();
             let (order, progress) = agree(meeting, progress.and_then(order))?;
+            let traffic = order.traffic.clone();
             let buffers = Buffers::new(resources.importers.clone(), settings.gpu_direct);
             let queue =
                 ManuallyDrop::new(Mutex::new(Queue { order, programs: HashMap::new(), buffers }));
             let (resources, uneven_channels) = (ManuallyDrop::new(resources), OnceLock::new());
-            Ok(Self { settings, team, progress, hold, uneven_channels, queue, resources })
+            Ok(Self { settings, team, progress, hold, traffic, uneven_channels, queue, resources })
         });
         attached.inspect_err(|_| _ = deferred::sweep_unless_held())
     }
@@ -95,6 +98,11 @@ impl Executor {
     /// The way by which data goes to `peer`.
     pub fn path(&self, peer: usize) -> Path {
         self.resources.neighbours.path(peer)
+    }
+
+    /// The bytes of the calls enqueued outside graphs, by peer.
+    pub fn traffic(&self) -> BTreeMap<usize, Usage> {
+        self.traffic.lock().clone()
     }
 
     /// A function that frees all kernels, now and later. It never waits, so any thread may call it.

@@ -5,6 +5,7 @@ mod encode;
 mod pairs;
 mod script;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub(crate) use self::encode::{Environment, encode};
@@ -22,6 +23,8 @@ pub(crate) struct Program {
     pub links: Arc<[Arc<NetworkLink>]>,
     /// Whether messages may land in its output.
     pub exposes: bool,
+    /// The bytes that it sends to each peer, and receives from it.
+    pub traffic: BTreeMap<usize, [u64; 2]>,
     /// Its words, unless the launch holds them.
     pub _words: Option<Piece>,
 }

@@ -1,5 +1,6 @@
 //! A plan, and all else that the kernel must know to walk it.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use ccl_core::algorithm::Planner;
@@ -106,6 +107,22 @@ impl Script {
     /// The bytes in one unit of the plan's offsets and lengths.
     pub fn unit(&self) -> usize {
         if self.is_absolute { 1 } else { self.arithmetic.data_type.size() }
+    }
+
+    /// The bytes that it sends to each peer, and receives from it.
+    pub fn traffic(&self) -> BTreeMap<usize, [u64; 2]> {
+        let mut traffic = BTreeMap::<_, [u64; 2]>::new();
+        for step in
+            self.plan.lanes.iter().flat_map(|lane| &lane.phases).flat_map(|phase| &phase.steps)
+        {
+            let sent = step.targets.iter().filter_map(|target| Some((target.place.link()?, 0)));
+            let received = step.sources.iter().filter_map(|source| Some((source.place.link()?, 1)));
+            for (route, direction) in sent.chain(received) {
+                traffic.entry(self.plan.routes[route].peer).or_default()[direction] +=
+                    (step.len * self.unit()) as u64;
+            }
+        }
+        traffic
     }
 
     /// Whether a step moves bytes without arithmetic. With no link, a lone source is there to be scaled.
