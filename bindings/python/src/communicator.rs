@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ccl::Options;
 use ccl::raw::Stream;
+use ccl::{Gpu, Options};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -62,6 +62,12 @@ impl Communicator {
         Ok(pending.map(|pending| {
             Flight::new(Started { pending, _buffers: buffers }, open.orphans.clone())
         }))
+    }
+
+    /// Attaches to the primary context of a GPU, which is the one that torch uses.
+    fn attach(&self, py: Python<'_>, device: usize) -> PyResult<()> {
+        let open = self.open(py)?;
+        detached(py, || open.comm.attach(Gpu::cuda(device)))
     }
 
     /// Enqueues a call on GPU memory.

@@ -7,4 +7,4 @@ os.environ["TORCHINDUCTOR_CACHE_DIR"] = (_cache := tempfile.TemporaryDirectory()
 
 import pytest
 
-pytest.register_assert_rewrite("ranks")
+pytest.register_assert_rewrite("gpu_check", "ranks", "workloads")

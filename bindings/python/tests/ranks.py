@@ -99,7 +99,10 @@ def sample(seed, *shape, dtype=torch.float32):
     generator = torch.Generator().manual_seed(seed)
     if dtype.is_complex:
         return torch.view_as_complex(sample(seed, *shape, 2, dtype=dtype.to_real()))
-    return torch.randint(2 if dtype == torch.bool else 3, shape, generator=generator).to(dtype)
+    values = torch.randint(
+        2 if dtype == torch.bool else 3, shape, generator=generator, device="cpu"
+    )
+    return values.to(torch.get_default_device(), dtype)
 
 
 def assert_equal(actual, expected):

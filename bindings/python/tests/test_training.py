@@ -11,50 +11,13 @@ from torch.distributed import checkpoint
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
-
-STEPS = 4
-ROWS = 24
-
-
-def network(seed=0):
-    torch.manual_seed(seed)
-    return nn.Sequential(
-        nn.Linear(7, 16), nn.Tanh(), nn.Linear(16, 10), nn.Tanh(), nn.Linear(10, 5)
-    )
-
-
-def batch(step, part=0, parts=1):
-    generator = torch.Generator().manual_seed(step)
-    return [torch.randn(ROWS, n, generator=generator).chunk(parts)[part] for n in (7, 5)]
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
-
-
-def train(model, part=0, parts=1, optimizer=None):
-    optimizer = optimizer or sgd(model)
-    for step in range(STEPS):
-        inputs, targets = batch(step, part, parts)
-        mse_loss(model(inputs), targets).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return model
-
-
-def weights(model):
-    return [w.full_tensor() if isinstance(w, DTensor) else w.data for w in model.parameters()]
-
-
-def assert_matches(model, reference, tolerance=1e-5):
-    torch.testing.assert_close(weights(model), weights(reference), rtol=0, atol=tolerance)
+from workloads import STEPS, assert_matches, batch, network, sgd, sharded, train
 
 
 @on_ranks(3)
@@ -152,12 +115,6 @@ def test_ddp_with_uneven_inputs(rank, size):
         optimizer.step()
         optimizer.zero_grad()
     assert_matches(model, reference)
-
-
-def sharded(model, mesh):
-    for layer in model[::2]:
-        fully_shard(layer, mesh=mesh)
-    return fully_shard(model, mesh=mesh)
 
 
 def split(model, mesh):

@@ -40,6 +40,7 @@ pub fn run(dev: bool) -> Result<()> {
         let program = program.with_context(|| format!("Cargo built no {kind} named {name}"))?;
         succeed(Command::new("strip").arg("-o").arg(folder.join("bin").join(copy)).arg(program))?;
     }
+    add_python(&folder, dev)?;
     let bytes = size_of_tree(&folder)?;
     ensure!(
         dev || bytes < LARGEST_BYTES,
@@ -53,6 +54,20 @@ pub fn run(dev: bool) -> Result<()> {
         bytes >> 20
     );
     Ok(())
+}
+
+/// Adds the package `ccl_rs`, ready to be imported, and its check.
+fn add_python(folder: &Path, dev: bool) -> Result<()> {
+    let (sources, copy) = (crate::repository().join("bindings/python"), folder.join("python"));
+    let (profile, built) = if dev { ("dev", "debug") } else { ("release", "release") };
+    let mut cargo = Command::new(env::var_os("CARGO").map_or("cargo".into(), PathBuf::from));
+    succeed(cargo.current_dir(&sources).args(["build", "--profile", profile]))?;
+    succeed(Command::new("cp").arg("-R").arg(sources.join("python")).arg(&copy))?;
+    for name in ["gpu_check.py", "ranks.py", "workloads.py"] {
+        fs::copy(sources.join("tests").join(name), copy.join(name))?;
+    }
+    let library = folder.with_file_name(built).join("lib_native.so");
+    succeed(Command::new("strip").arg("-o").arg(copy.join("ccl_rs/_native.abi3.so")).arg(library))
 }
 
 /// Returns Cargo's messages.

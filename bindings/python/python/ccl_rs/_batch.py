@@ -34,6 +34,9 @@ class Batch:
             return [*self.operations, Operation.transfers(self.transfers)]
         return self.operations
 
+    def is_on_gpu(self) -> bool:
+        return self.device is not None and self.device.type == "cuda"
+
     def finish(self) -> None:
         # Only this mode may write both to parameters and to inference tensors.
         with torch.inference_mode():

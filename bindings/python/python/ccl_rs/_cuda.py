@@ -5,6 +5,7 @@ current one. The caching allocator knows nothing of that stream, so the call's t
 the caller's stream waits for it or it is seen to be complete.
 """
 
+import inspect
 import math
 import threading
 import time
@@ -29,7 +30,8 @@ class Gpu:
         comm.attach(device.index)
         self._comm = comm
         self._device = device
-        self._streams: dict[tuple[bool, int] | None, cuda.Stream] = {}
+        # One is enough, since a communicator runs its calls in order anyway.
+        self._side_stream = cuda.Stream(device, priority=-1)
         self._unfinished: list[CudaWork] = []
         self._lock = threading.Lock()
 
@@ -40,7 +42,7 @@ class Gpu:
             )
         stream = current = cuda.current_stream(self._device)
         if not blocks:
-            stream = self._side_stream(batch)
+            stream = self._side_stream
             stream.wait_stream(current)
         with cuda.stream(stream):
             try:
@@ -62,18 +64,8 @@ class Gpu:
 
     def drain(self) -> None:
         """Blocks until the current stream and this group's calls are complete."""
-        for stream in [cuda.current_stream(self._device), *self._streams.values()]:
+        for stream in [cuda.current_stream(self._device), self._side_stream]:
             _await(self._comm, stream.record_event(), math.inf)
-
-    def _side_stream(self, batch: Batch) -> cuda.Stream:
-        # Each peer and direction has its own, so that a receive holds up no send.
-        key = None
-        if len(batch.transfers) == 1:
-            sends, *_, peer = batch.transfers[0]
-            key = (sends, peer)
-        if key not in self._streams:
-            self._streams[key] = cuda.Stream(self._device, priority=-1)
-        return self._streams[key]
 
 
 class CudaWork(dist.Work):
@@ -131,6 +123,20 @@ class CudaWork(dist.Work):
 
     def needs_tensors(self) -> bool:
         return bool(self._kept) and not self.is_completed()
+
+
+def batched_transfers() -> int:
+    """The length of the ``batch_isend_irecv`` that is calling, or 1.
+
+    A GPU runs separate transfers in order, so those of a batch would deadlock unless they go as one.
+    PyTorch 2.10 announces a batch only to groups written in C++, which leaves us its stack frame.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "batch_isend_irecv" and "p2p_op_list" in frame.f_locals:
+            return len(frame.f_locals["p2p_op_list"])
+        frame = frame.f_back
+    return 1
 
 
 def _await(comm: Communicator, event: cuda.Event, seconds: float) -> bool:

@@ -14,7 +14,7 @@ from torch._C._distributed_c10d import Store
 
 from ._batch import Batch
 from ._calls import Calls
-from ._cuda import Gpu
+from ._cuda import Gpu, batched_transfers
 from ._errors import ArgumentError, Error, unsupported
 from ._host import Host
 from ._meeting import Meeting
@@ -26,6 +26,8 @@ _Tensors = Sequence[Tensor]
 # Torch's options for the call, or None. Their classes share no base.
 _Options = Any
 _Method = Callable[..., dist.Work]
+# As with NCCL, calls that are submitted together have one work, which comes with the last.
+_NO_WORK = cast(dist.Work, None)
 
 _groups: "weakref.WeakSet[ProcessGroup]" = weakref.WeakSet()
 
@@ -83,6 +85,8 @@ class ProcessGroup(dist.ProcessGroup):
         self._gpu: Gpu | None = None
         # Between _start_coalescing and _end_coalescing, the batch that collects every call.
         self._coalesced: Batch | None = None
+        # The part so far of a batch_isend_irecv that torch does not coalesce.
+        self._incomplete: Batch | None = None
         self._name = self._description = ""
         _groups.add(self)
 
@@ -239,13 +243,22 @@ class ProcessGroup(dist.ProcessGroup):
     # Sends and receives
 
     def send(self, tensors: _Tensors, peer: int, tag: int = 0) -> dist.Work:
-        batch = self._batch("send", tensors)
-        self._calls.transfer(batch, _only(batch, tensors), peer, tag, sends=True)
-        return self._run(batch, None)
+        return self._transfer("send", tensors, peer, tag)
 
     def recv(self, tensors: _Tensors, peer: int, tag: int = 0) -> dist.Work:
-        batch = self._batch("recv", tensors)
-        self._calls.transfer(batch, _only(batch, tensors), peer, tag, sends=False)
+        return self._transfer("recv", tensors, peer, tag)
+
+    def _transfer(self, name: str, tensors: _Tensors, peer: int, tag: int) -> dist.Work:
+        batch, self._incomplete = self._incomplete, None
+        if batch is None:
+            batch = self._batch(name, tensors)
+        else:
+            batch.results += tensors
+        self._calls.transfer(batch, _only(batch, tensors), peer, tag, sends=name == "send")
+        is_alone = batch.is_on_gpu() and batch is not self._coalesced
+        if is_alone and len(batch.transfers) < batched_transfers():
+            self._incomplete = batch
+            return _NO_WORK
         return self._run(batch, None)
 
     def _start_coalescing(self, device: torch.device) -> None:
@@ -322,15 +335,16 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _run(self, batch: Batch, opts: _Options) -> dist.Work:
         if batch is self._coalesced:
-            # As with NCCL, the only work is the one that ends the coalescing.
-            return cast(dist.Work, None)
+            return _NO_WORK
         blocks = not getattr(opts, "asyncOp", True)
-        if batch.device is not None and batch.device.type == "cuda":
+        if batch.device is not None and batch.is_on_gpu():
             return self._attached(batch.device).run(batch, blocks)
         return self._host.run(batch, blocks)
 
     def _attached(self, device: torch.device) -> Gpu:
         if self._gpu is None:
+            # Attaching cannot be interrupted, so this is where to wait for the other ranks.
+            self.barrier().wait()
             self._gpu = Gpu(self._comm, device)
         return self._gpu
 

@@ -1,0 +1,90 @@
+"""The backend's use of streams, with the real kernel on the simulated GPU."""
+
+import os
+import threading
+import weakref
+from datetime import timedelta
+
+import pytest
+import simulated_cuda as cuda
+import torch
+import torch.distributed as dist
+from ranks import announce, die, on_ranks, wait_for
+from simulated_cuda import pinned
+
+pytestmark = pytest.mark.skipif(
+    not (cuda.is_present() or os.environ.get("CI")), reason="needs `cargo xtask sim -- pytest`"
+)
+
+
+def attach(rank):
+    cuda.install(rank)
+    dist.all_reduce(pinned(0))
+    dist.barrier()
+    return cuda.current_stream()
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+@on_ranks(2)
+def test_a_call_runs_between_the_streams_earlier_and_later_work(rank, size, async_op):
+    stream, gate, seen = attach(rank), threading.Event(), []
+    tensor = pinned(0, 0)
+    stream.enqueue(lambda: (gate.wait(), tensor.fill_(rank + 1)))
+    work = dist.all_reduce(tensor, async_op=async_op)
+    if async_op:
+        work.wait()
+        assert not work.is_completed()
+    stream.enqueue(lambda: seen.extend(tensor.tolist()))
+    # The thread got here although the stream cannot move yet.
+    gate.set()
+    stream.synchronize()
+    assert seen == [3, 3]
+
+
+@on_ranks(2)
+def test_a_background_call_keeps_its_tensors_and_leaves_the_stream_free(rank, size):
+    stream, share, whole = attach(rank), pinned(rank + 1), pinned(0, 0)
+    if rank == 1:
+        wait_for("checked")
+    storage = weakref.ref(share.untyped_storage())
+    dist.all_gather_into_tensor(whole, share, async_op=True)
+    del share
+    stream.synchronize()
+    assert rank == 1 or storage() is not None
+    announce("checked")
+    dist.barrier()
+    assert whole.tolist() == [1, 2]
+    dist.all_reduce(whole)
+    assert storage() is None
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_sends_receives_and_uneven_exchanges(rank, size):
+    stream, peer = attach(rank), 1 - rank
+    sent, separate, coalesced = pinned(rank + 1, 7), pinned(0, 0), pinned(0, 0)
+    exchanged = pinned(*[0] * 4 * rank, 0)[: 4 * rank]
+    for step in (rank, peer):
+        dist.recv(separate, peer) if step else dist.send(sent, peer)
+    batched = pinned(0, 0)
+    pair = [dist.P2POp(dist.irecv, batched, peer), dist.P2POp(dist.isend, sent, peer)]
+    for work in dist.batch_isend_irecv(pair):
+        work.wait()
+    with dist.distributed_c10d._coalescing_manager(device=torch.device("cuda", rank)):
+        dist.irecv(coalesced, peer)
+        dist.isend(sent, peer)
+    dist.all_to_all_single(exchanged, sent, [2 * rank] * 2, [0, 2])
+    stream.synchronize()
+    assert separate.tolist() == batched.tolist() == coalesced.tolist() == [peer + 1, 7]
+    assert exchanged.tolist() == [1, 7, 2, 7] * rank
+
+
+@on_ranks(2, killed=[1])
+def test_a_rank_dies(rank, size):
+    attach(rank)
+    if rank == 1:
+        wait_for("started"), die()
+    work = dist.all_reduce(pinned(1), async_op=True)
+    announce("started")
+    with pytest.raises(dist.DistBackendError, match=r"rank 1 on \S+ died"):
+        work.wait(timedelta(seconds=60))
