@@ -1,5 +1,6 @@
 //! The communicator: making one, asking about it, and ending it.
 
+mod bindings;
 mod blocking;
 mod canvass;
 mod core;

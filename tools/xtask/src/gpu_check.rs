@@ -41,6 +41,7 @@ pub fn run(dev: bool) -> Result<()> {
         succeed(Command::new("strip").arg("-o").arg(folder.join("bin").join(copy)).arg(program))?;
     }
     add_python(&folder, dev)?;
+    crate::install_nccl::run(&folder.join("nccl"), dev)?;
     let bytes = size_of_tree(&folder)?;
     ensure!(
         dev || bytes < LARGEST_BYTES,
@@ -99,7 +100,7 @@ fn succeed(command: &mut Command) -> Result<()> {
 
 fn size_of_tree(path: &Path) -> Result<u64> {
     if !path.is_dir() {
-        return Ok(fs::metadata(path)?.len());
+        return Ok(fs::symlink_metadata(path)?.len());
     }
     fs::read_dir(path)?.map(|entry| size_of_tree(&entry?.path())).sum()
 }

@@ -1,12 +1,13 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
 mod gpu_check;
+mod install_nccl;
 mod kernels;
 mod sim;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -19,6 +20,14 @@ enum Task {
     /// Build a folder that tests and measures the GPU path on a machine without Rust
     GpuCheck {
         /// Build without optimisation, which is quicker but makes the timings meaningless
+        #[arg(long)]
+        dev: bool,
+    },
+    /// Build the drop-in libnccl, and install it with its header and pkg-config file
+    InstallNccl {
+        /// The folder that gets lib/ and include/
+        prefix: PathBuf,
+        /// Build without optimisation
         #[arg(long)]
         dev: bool,
     },
@@ -46,6 +55,7 @@ enum Task {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::GpuCheck { dev } => gpu_check::run(dev),
+        Task::InstallNccl { prefix, dev } => install_nccl::run(&prefix, dev),
         Task::Kernels { check } => kernels::run(check),
         Task::Sim { command } => sim::run(&command[0], &command[1..]),
         Task::Lab { arguments } => {

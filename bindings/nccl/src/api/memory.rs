@@ -1,0 +1,93 @@
+//! Allocating and registering buffers.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+
+use ccl::SharedBuffer;
+use ccl_gpu::Driver;
+use ccl_gpu::driver::Usage;
+use parking_lot::Mutex;
+
+use crate::abi::{Out, non_null};
+use crate::comm::Handle;
+use crate::gpu::Device;
+use crate::status::{Result, Status, guard, invalid};
+
+enum Allocation {
+    Host(SharedBuffer<u8>),
+    Device(Arc<dyn Driver>),
+}
+
+static ALLOCATIONS: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::new());
+
+fn allocate(bytes: usize) -> Result<(usize, Allocation)> {
+    Ok(match Device::current() {
+        Some(device) => {
+            let driver = device.driver()?;
+            (driver.allocate(bytes, Usage::Shared)?, Allocation::Device(driver))
+        }
+        None => {
+            let mut buffer = SharedBuffer::new(bytes)?;
+            (buffer.as_mut_ptr() as usize, Allocation::Host(buffer))
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclMemAlloc(pointer: Out<*mut c_void>, bytes: usize) -> Status {
+    guard("ncclMemAlloc", || {
+        let pointer = non_null("ptr", pointer)?.write(ptr::null_mut());
+        if bytes > 0 {
+            let (address, allocation) = allocate(bytes)?;
+            ALLOCATIONS.lock().insert(address, allocation);
+            *pointer = address as _;
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclMemFree(pointer: *mut c_void) -> Status {
+    guard("ncclMemFree", || {
+        let allocation = ALLOCATIONS.lock().remove(&(pointer as usize));
+        match allocation {
+            Some(Allocation::Host(buffer)) => drop(buffer),
+            // SAFETY: this driver allocated it, and the caller has no more use for it.
+            Some(Allocation::Device(driver)) => unsafe { driver.free(pointer as usize) },
+            None if pointer.is_null() => {}
+            None => return Err(invalid(format_args!("{pointer:p} is not from ncclMemAlloc"))),
+        }
+        Ok(())
+    })
+}
+
+/// In NCCL this is a hint that may speed calls up. Ours take any buffer, so only the handle is kept.
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommRegister(
+    comm: Handle,
+    buffer: *const c_void,
+    bytes: usize,
+    handle: Out<Handle>,
+) -> Status {
+    guard("ncclCommRegister", || {
+        let (comm, handle) = (comm.comm()?, non_null("handle", handle)?);
+        comm.settled()?;
+        if buffer.is_null() || (buffer as usize).checked_add(bytes).is_none() {
+            return Err(invalid(format_args!("{bytes} bytes at {buffer:p} are no buffer")));
+        }
+        comm.registrations.lock().insert(*handle.write(Handle::new()));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommDeregister(comm: Handle, handle: Handle) -> Status {
+    guard("ncclCommDeregister", || {
+        match comm.comm()?.registrations.lock().remove(&handle) || handle == Handle::NULL {
+            true => Ok(()),
+            false => Err(invalid("the handle is not registered with this communicator")),
+        }
+    })
+}

@@ -1,0 +1,98 @@
+//! All that this library knows about GPU vendors.
+
+use std::sync::{Arc, LazyLock};
+
+use ccl_cuda::Location;
+use ccl_gpu::Driver;
+
+use crate::status::{Result, invalid};
+
+struct Vendor {
+    /// How many GPUs this process sees, or why it has no driver.
+    count: fn() -> ccl_gpu::Result<usize>,
+    /// The GPU that this thread has selected.
+    current: fn() -> Option<usize>,
+    locate: fn(address: usize) -> Memory,
+    gpu: fn(ordinal: usize) -> ccl::Gpu,
+    driver: fn(ordinal: usize) -> ccl_gpu::Result<Arc<dyn Driver>>,
+}
+
+static VENDORS: &[Vendor] = &[Vendor {
+    count: ccl_cuda::device_count,
+    current: || ccl_cuda::current_ordinal().ok().flatten(),
+    locate: |address| match ccl_cuda::locate(address) {
+        Location::Host => Memory::Host,
+        Location::Pinned => Memory::Pinned,
+        Location::Managed | Location::Device(_) => Memory::Device,
+    },
+    gpu: ccl::Gpu::cuda,
+    driver: |ordinal| Ok(ccl_cuda::Cuda::load(&ccl_cuda::open(ordinal)?)?),
+}];
+
+/// The first vendor that has a GPU here, and how many.
+static PRESENT: LazyLock<Option<(&Vendor, usize)>> = LazyLock::new(|| {
+    VENDORS.iter().map(|vendor| (vendor, (vendor.count)().unwrap_or(0))).find(|found| found.1 > 0)
+});
+
+/// Who can work on an address.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Memory {
+    Host,
+    /// Both.
+    Pinned,
+    Device,
+}
+
+pub fn locate(address: usize) -> Memory {
+    PRESENT.map_or(Memory::Host, |(vendor, _)| (vendor.locate)(address))
+}
+
+pub fn count() -> usize {
+    PRESENT.map_or(0, |(_, count)| count)
+}
+
+/// Why this process has no GPU.
+pub fn absence() -> String {
+    let reason = |vendor: &Vendor| match (vendor.count)() {
+        Ok(_) => "the driver sees no GPU".to_owned(),
+        Err(error) => error.to_string(),
+    };
+    Vec::from_iter(VENDORS.iter().map(reason)).join("; ")
+}
+
+#[derive(Clone, Copy)]
+pub struct Device {
+    vendor: &'static Vendor,
+    pub ordinal: usize,
+    /// Whether the program asked for it.
+    pub is_chosen: bool,
+}
+
+impl Device {
+    /// This thread's GPU, which is the first if it has selected none.
+    pub fn current() -> Option<Self> {
+        let (vendor, _) = (*PRESENT)?;
+        let selected = (vendor.current)();
+        Some(Self { vendor, ordinal: selected.unwrap_or(0), is_chosen: selected.is_some() })
+    }
+
+    pub fn numbered(ordinal: usize) -> Result<Self> {
+        match *PRESENT {
+            Some((vendor, count)) if ordinal < count => {
+                Ok(Self { vendor, ordinal, is_chosen: true })
+            }
+            Some((_, count)) => {
+                Err(invalid(format_args!("there is no GPU {ordinal}: this process sees {count}")))
+            }
+            None => Err(invalid(format_args!("there is no GPU {ordinal}: {}", absence()))),
+        }
+    }
+
+    pub fn gpu(self) -> ccl::Gpu {
+        (self.vendor.gpu)(self.ordinal)
+    }
+
+    pub fn driver(self) -> Result<Arc<dyn Driver>> {
+        Ok((self.vendor.driver)(self.ordinal)?)
+    }
+}
