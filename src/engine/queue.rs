@@ -170,7 +170,8 @@ impl Queue {
             self.push(Run::new(signature, 0, 0), None, None);
             return Err(Failed);
         }
-        let mut run = work::run(signature, &work.input, &work.output);
+        let mut run = Run::new(signature, work.input.start, work.output.start);
+        work::share(&mut run, &work.input, &work.output);
         let mut outcome = Ok(false);
         if let Some(backoff) = backoff.filter(|_| self.jobs.is_empty()) {
             // SAFETY: the run was prepared last, and the caller vouches for the buffers.
@@ -235,7 +236,8 @@ impl Queue {
         let timer = self.meter.start(&transfer.call());
         let buffer =
             transfer.address..transfer.address + transfer.count * transfer.data_type.size();
-        let run = work::run(signature, &buffer, &buffer);
+        let mut run = Run::new(signature, buffer.start, buffer.start);
+        work::share(&mut run, &buffer, &buffer);
         self.push(run, Some(index), timer);
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ccl_core::call::{Call, Collective, Signature};
+use ccl_core::call::{Call, Collective};
 use ccl_core::executor::{DIRECT_BYTES, Run};
 use ccl_core::plan::Route;
 
@@ -36,13 +36,11 @@ impl Transfer {
     }
 }
 
-/// A run on the buffers at these addresses.
+/// Tells `run` which of its buffers, at these addresses, peers can be given access to.
 #[inline(always)]
-pub(super) fn run(signature: Signature, input: &Range<usize>, output: &Range<usize>) -> Run {
-    let mut run = Run::new(signature, input.start, output.start);
+pub(super) fn share(run: &mut Run, input: &Range<usize>, output: &Range<usize>) {
     if input.len().max(output.len()) >= DIRECT_BYTES {
         run.shared_input = shared::find(input);
         run.shared_output = shared::find(output);
     }
-    run
 }
