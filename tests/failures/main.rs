@@ -4,6 +4,7 @@
 
 mod deaths;
 mod endings;
+mod gpu;
 mod mismatches;
 mod silence;
 #[path = "../support/mod.rs"]
