@@ -1,7 +1,7 @@
 //! The slot ring under loom: `RUSTFLAGS='--cfg loom' cargo test -p ccl-core --test loom`.
 #![cfg(loom)]
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use ccl_core::transport::{Geometry, Label, Payload, Ring, Signature};
 use loom::cell::UnsafeCell;
@@ -17,9 +17,13 @@ fn label(n: u64) -> Label {
 
 /// Sends `count` messages through `slots` slots. With `is_hasty`, the consumer frees a slot before it
 /// has read it.
+///
+/// A side that would have to wait stops instead. A poll that fails changes nothing, so this loses no
+/// behaviour, and keeps the search finite.
 fn exchange(slots: usize, count: u64, is_hasty: bool) {
     let runs = std::sync::Arc::new(AtomicUsize::new(0));
-    let counter = runs.clone();
+    let delivered = std::sync::Arc::new(AtomicU64::new(0));
+    let (counter, furthest) = (runs.clone(), delivered.clone());
     loom::model(move || {
         counter.fetch_add(1, Ordering::Relaxed);
         let ring = Ring::allocate(Geometry::new(slots, 64)).unwrap();
@@ -28,8 +32,8 @@ fn exchange(slots: usize, count: u64, is_hasty: bool) {
         let (far_ring, far_cells) = (ring.clone(), cells.clone());
         let producer = thread::spawn(move || {
             for n in 0..count {
-                while !far_ring.has_room_for(n) {
-                    thread::yield_now();
+                if !far_ring.has_room_for(n) {
+                    return;
                 }
                 let len = label(n).len;
                 // SAFETY: this is the only producer, and it has seen room.
@@ -41,12 +45,8 @@ fn exchange(slots: usize, count: u64, is_hasty: bool) {
             }
         });
         for n in 0..count {
-            let received = loop {
-                match ring.label(n) {
-                    Some(label) => break label,
-                    None => thread::yield_now(),
-                }
-            };
+            let Some(received) = ring.label(n) else { break };
+            furthest.fetch_max(n + 1, Ordering::Relaxed);
             assert_eq!(received, label(n));
             if is_hasty {
                 ring.consume(n + 1);
@@ -64,6 +64,7 @@ fn exchange(slots: usize, count: u64, is_hasty: bool) {
         }
         producer.join().unwrap();
     });
+    assert_eq!(delivered.load(Ordering::Relaxed), count, "no execution got to the end");
     println!("{slots} slots, {count} messages: {} executions", runs.load(Ordering::Relaxed));
 }
 

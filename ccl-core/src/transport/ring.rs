@@ -9,9 +9,6 @@ use std::io;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering;
 
-#[cfg(loom)]
-use loom::sync::atomic::AtomicU64;
-
 use super::{Memory, Span};
 use crate::call::Signature;
 

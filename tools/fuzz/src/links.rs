@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use ccl_core::algorithm::{LinkModel, Planner, Topology, Tuning};
 use ccl_core::call::{Call, Collective, Signature};
 use ccl_core::element::DataType;
-use ccl_core::executor::{Buffer, Poll, Port, Program, Run, Workspace};
+use ccl_core::executor::{Poll, Port, Program, Run, Workspace};
 use ccl_core::transport::{Descriptor, Link, LinkRequest, Memory, Transport, Wire};
 use ccl_transport_shm::SharedMemory;
 use ccl_transport_tcp::Tcp;
@@ -35,11 +35,14 @@ fn receive(link: Link) {
     let call = Call::new(Collective::SendRecv, LEN, DataType::U8);
     let program = Program::new(PLANNER.receive(1, LEN, DataType::U8), vec![0], call, 2, false);
     let mut memory = [GUARD; 3 * LEN];
-    let buffer = Buffer { address: memory[LEN..].as_mut_ptr() as usize, shared: None };
-    let mut run = Run::new(Signature::new(0, &call), buffer.clone(), buffer);
+    let buffer = memory[LEN..].as_mut_ptr() as usize;
+    let mut run = Run::new(Signature::new(0, &call), buffer, buffer);
     let (mut ports, mut workspace) = ([Port::new(1, link)], Workspace::default());
     // SAFETY: the buffer holds what the call describes, and outlives the ports.
-    while matches!(unsafe { run.poll(&program, &mut ports, &mut workspace) }, Ok(Poll::Advanced)) {}
+    while matches!(
+        unsafe { run.poll(&program, &mut ports, &mut workspace, &mut 0) },
+        Ok(Poll::Advanced)
+    ) {}
     drop(ports);
     assert!(memory[..LEN].iter().chain(&memory[2 * LEN..]).all(|&byte| byte == GUARD));
 }
