@@ -85,8 +85,12 @@ fn key(memory: &Arc<Memory>, nic: &dyn Nic, link: Option<u64>) -> io::Result<u32
         Entry::Occupied(entry) => entry.into_mut(),
         Entry::Vacant(entry) => {
             let access = if link.is_some() { Access::Target } else { Access::Source };
+            let whole = Span::whole(memory.clone());
             // SAFETY: a memory drops its attachments before it is freed.
-            entry.insert(unsafe { nic.register(&Span::whole(memory.clone()), access) }?)
+            let region = unsafe { nic.register(&whole, access) }?;
+            let purpose = if link.is_some() { "for a peer to write" } else { "to send from" };
+            tracing::debug!("registered a buffer of {} bytes {purpose}", whole.len());
+            entry.insert(region)
         }
     };
     Ok(if link.is_some() { region.remote_key } else { region.local_key })
