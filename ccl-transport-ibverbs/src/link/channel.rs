@@ -46,12 +46,12 @@ impl Channel {
         self.outbox.is_empty()
     }
 
-    /// Whether the peer's kernel has it.
+    /// Whether the peer's kernel has it, or never will. A reset socket goes on counting its bytes.
     pub fn is_delivered(&self) -> bool {
         let mut waiting: libc::c_int = 0;
         // SAFETY: the request writes one int.
         unsafe { libc::ioctl(self.socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut waiting) };
-        self.is_flushed() && waiting == 0
+        self.closed || self.is_flushed() && waiting == 0
     }
 
     pub fn send(&mut self, frame: &Frame, payload: &[u8]) {
@@ -105,5 +105,40 @@ impl Channel {
             }
         }
         self.inbox.len() >= len
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+    use std::time::{Duration, Instant};
+
+    use super::*;
+
+    #[test]
+    fn a_peer_that_resets_the_stream_loses_nothing_and_is_owed_nothing() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let mut ours = Channel::new(Descriptor::new(socket), 8);
+        let mut theirs = Channel::new(Descriptor::new(listener.accept().unwrap().0), 8);
+        let deadline = Instant::now() + Duration::from_secs(60);
+        let pause = || {
+            assert!(Instant::now() < deadline);
+            std::thread::sleep(Duration::from_millis(1));
+        };
+        theirs.send(&Frame::Grant(1), b"last");
+        while !theirs.is_delivered() {
+            pause();
+        }
+        drop(theirs);
+        ours.send(&Frame::Grant(2), &[]);
+        pause();
+        ours.send(&Frame::Grant(3), &[]);
+
+        assert_eq!(ours.receive().unwrap().unwrap().1, b"last");
+        while ours.receive().unwrap().is_none() && !ours.is_closed() {
+            pause();
+        }
+        assert!(ours.is_delivered());
     }
 }
