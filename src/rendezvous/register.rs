@@ -4,9 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 use std::ops::Range;
 
-use ccl_core::call::MAX_RANKS;
-
-use super::{Admission, Application, Member, Outcome};
+use super::{Admission, Application, Member, Outcome, check_place};
 use crate::net::PROTOCOL_VERSION;
 use crate::{Error, Peer, Result};
 
@@ -52,7 +50,7 @@ impl Register {
         if let Some(error) = self.failure.as_ref().or(application.problem.as_ref()) {
             return Err(error.clone());
         }
-        Error::check_rank("rank", rank, application.size.min(MAX_RANKS))?;
+        check_place(rank, application.size)?;
         let Some(&first_rank) = self.order.first() else { return Ok(()) };
         let first = &self.applications[&first_rank];
         let differ = |what: &str, values| {

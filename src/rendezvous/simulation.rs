@@ -250,3 +250,11 @@ fn the_largest_world_starts_with_few_connections_and_hears_of_a_death() {
         "{MAX_RANKS} ranks know each other ({bytes} bytes) after {time:?}, and of a death after {news:?}"
     );
 }
+
+#[test]
+fn a_larger_world_is_refused_at_once() {
+    let mut job = StartUp::new(Rng::with_seed(0), 1);
+    job.processes[0].claim.as_mut().unwrap().1.size = MAX_RANKS + 1;
+    job.run(Duration::ZERO);
+    assert!(job.expect(|error| matches!(error, Some(Error::Argument(_)))) < SECOND);
+}
