@@ -243,8 +243,11 @@ mod tests {
     #[test]
     fn a_folder_holds_each_ranks_file_while_its_communicator_lives() {
         let folder = tempfile::tempdir().unwrap();
-        let options =
-            Options::from_vars([("CCL_STATS_DIR", folder.path().to_str().unwrap())]).unwrap();
+        let options = Options::from_vars([
+            ("CCL_STATS_DIR", folder.path().to_str().unwrap()),
+            ("CCL_LOG", "off"),
+        ])
+        .unwrap();
         let ranks = options.join_threads(2).unwrap();
         std::thread::scope(|scope| {
             for comm in &ranks {

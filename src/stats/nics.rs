@@ -65,7 +65,10 @@ mod tests {
         let nics = Nics::in_tree(&Sysfs::at(tree.path()), &Settings::default());
         for (value, total) in [("4294967000", 0), ("4294967010", 10), ("3", 13), ("5", 15)] {
             write("hw_counters/packet_seq_err", value);
-            assert_eq!(nics.read()[0].counters, [("retransmits", total)].into());
+            assert_eq!(
+                nics.read()[0].counters,
+                [("retransmits", total), ("sequence_naks", total)].into()
+            );
         }
     }
 }

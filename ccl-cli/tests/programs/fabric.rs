@@ -56,6 +56,24 @@ fn a_quick_validation_runs_every_phase_and_exits_by_its_verdict() {
 }
 
 #[test]
+fn gpus_are_used_where_every_rank_has_one() {
+    let validate = VALIDATE.replace("--memory host", "--duration 0.2 --timeout 120 -t limits.toml");
+    let line = format!("{LIMITS}; ccl doctor --json >json; ccl run -n 2 -- {validate}");
+    let ended = Shell::start_with(&line, |command| _ = ccl_sim_gpu::enable(command)).wait();
+    assert_eq!(ended.status.code(), Some(1), "{}{}", ended.out, ended.err);
+    assert_has(&ended.out, "GPUDirect RDMA not used, since no link went over RDMA");
+    assert_has(&ended.out, "within a host over GPU peer memory");
+    assert_has(&ended.out, "all sums right");
+    let doctor: Value = serde_json::from_str(&read(&ended.folder, "json")).unwrap();
+    for (index, rank) in report(&ended)["ranks"].as_array().unwrap().iter().enumerate() {
+        assert_has(
+            rank["gpu"].as_str().unwrap(),
+            doctor["gpus"][index]["pci_address"].as_str().unwrap(),
+        );
+    }
+}
+
+#[test]
 fn an_interrupt_of_any_rank_leaves_a_report_of_what_was_done() {
     let (shell, [_, second]) = under_way("2/4 stress");
     kill_process(second, Signal::TERM).unwrap();

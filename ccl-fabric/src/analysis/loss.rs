@@ -1,19 +1,20 @@
 //! Traces lost packets to a host.
 //!
-//! A loss shows twice: its sender retransmits, and its receiver sees a gap. Under even traffic, a bad
-//! host takes part in every loss, while its partners share theirs.
+//! A loss shows twice: its receiver sees a gap, and its sender gets a NAK. Under even traffic, a bad
+//! host takes part in every loss, while its partners share theirs. Timeouts are no evidence, since a
+//! bad host causes them at its partners too, by losing its acknowledgements.
 
 use super::metrics::{is_graded_for_loss, retransmitted};
 use crate::finding::{Finding, Severity};
-use crate::report::{Activity, Grade, Report, Signal};
+use crate::report::{Activity, Nic, Report, Signal};
 use crate::thresholds::Metric;
 use crate::words::{list, number};
 
-/// Fewer losses than this under even traffic show no pattern, so then all traffic is used.
-const ENOUGH_LOSSES: u64 = 8;
+/// Fewer losses than this show no pattern.
+const SOME_LOSSES: u64 = 8;
+/// With this many, chance makes a bad host of three look like one bad link once in 400,000 runs.
+const ENOUGH_LOSSES: u64 = 32;
 const NEARLY_ALL: f64 = 0.9;
-/// With three hosts and even loss, each takes part in two thirds of it.
-const MOST: f64 = 0.8;
 
 pub fn findings(report: &Report) -> Vec<Finding> {
     [loss(report), link_flaps(report), unused_rdma(report)].into_iter().flatten().collect()
@@ -28,23 +29,36 @@ fn by_host(report: &Report, signal: Signal, wanted: fn(Activity) -> bool) -> Vec
     counts
 }
 
-fn loss(report: &Report) -> Option<Finding> {
+fn losses(report: &Report, wanted: fn(Activity) -> bool) -> u64 {
+    by_host(report, Signal::SequenceNaks, wanted).iter().sum()
+}
+
+fn is_even(activity: Activity) -> bool {
+    matches!(activity, Activity::Pairs | Activity::AllToAll)
+}
+
+/// The NICs that retransmitted, the worst first, if that is no longer healthy.
+fn retransmitters(report: &Report) -> Option<(Vec<(&Nic, f64)>, Severity)> {
     let rates = report
         .nics
         .iter()
         .filter_map(|nic| Some((nic, retransmitted(&nic.tally(is_graded_for_loss))?)));
     let mut rates: Vec<_> = rates.filter(|(_, rate)| *rate > 0.0).collect();
     rates.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let severity = match report.thresholds.grade(Metric::RetransmittedPercent, rates.first()?.1) {
-        Grade::Critical => Severity::Critical,
-        Grade::Warning => Severity::Warning,
-        _ => return None,
-    };
+    let severity =
+        report.thresholds.grade(Metric::RetransmittedPercent, rates.first()?.1).severity()?;
+    Some((rates, severity))
+}
 
-    let even = |activity| matches!(activity, Activity::Pairs | Activity::AllToAll);
-    let is_enough = by_host(report, Signal::Retransmits, even).iter().sum::<u64>() >= ENOUGH_LOSSES;
-    let wanted: fn(Activity) -> bool = if is_enough { even } else { is_graded_for_loss };
-    let [sent, received] = [Signal::Retransmits, Signal::OutOfSequence].map(|signal| {
+/// Whether packets are lost, but too few so far to tell where.
+pub fn needs_more_traffic(report: &Report) -> bool {
+    retransmitters(report).is_some() && losses(report, is_even) < ENOUGH_LOSSES
+}
+
+fn loss(report: &Report) -> Option<Finding> {
+    let (rates, severity) = retransmitters(report)?;
+    let wanted = if losses(report, is_even) >= SOME_LOSSES { is_even } else { is_graded_for_loss };
+    let [sent, received] = [Signal::SequenceNaks, Signal::OutOfSequence].map(|signal| {
         let counts = by_host(report, signal, wanted);
         let total = counts.iter().sum::<u64>().max(1) as f64;
         Vec::from_iter(counts.iter().map(|&count| count as f64 / total))
@@ -62,13 +76,19 @@ fn loss(report: &Report) -> Option<Finding> {
     let path = "check both hosts' cables and ports, and the switches between them";
     let (place, hosts, cure) = if report.hosts.len() == 1 {
         (format!("within {}", name(0)), vec![0], "check that host's NICs")
+    } else if report.hosts.len() > 2 && losses(report, wanted) < SOME_LOSSES {
+        (
+            "or late, too seldom to say where".into(),
+            Vec::new(),
+            "run for longer, and check the worst NICs first",
+        )
     } else if sender != receiver && sent[sender].min(received[receiver]) >= NEARLY_ALL {
         (format!("from {} to {}", name(sender), name(receiver)), vec![sender, receiver], path)
     } else if report.hosts.len() == 2 {
         (format!("between {} and {}", name(0), name(1)), vec![0, 1], path)
-    } else if part(party) >= MOST {
+    } else if part(party) >= NEARLY_ALL {
         let way = match sent[party] / part(party) {
-            MOST.. => "from",
+            0.8.. => "from",
             0.2.. => "to and from",
             _ => "to",
         };

@@ -1,11 +1,40 @@
 //! The six rows of the verdict.
 
+use crate::finding::Finding;
 use crate::report::{Activity, Grade, Report, Score, Signal, Tally};
 use crate::thresholds::Metric;
 use crate::words::{self, count};
 
 pub fn scores(report: &Report) -> Vec<Score> {
     Metric::all().into_iter().map(|metric| score(report, metric)).collect()
+}
+
+/// What to do about the rows that are not healthy. Lost packets have a finding of their own.
+pub fn findings(report: &Report) -> Vec<Finding> {
+    let finding = |score: &Score| {
+        let cure = match score.metric {
+            Metric::RetransmittedPercent => return None,
+            Metric::UtilisationPercent | Metric::AllReduceP95Ms => {
+                "mend what else is found; if nothing is, the links are too slow for this --size and --compute"
+            }
+            Metric::CompletionSpreadPercent => "look for other jobs on these hosts or switches",
+            Metric::PausesPerMinute => {
+                "lower the switches' ECN threshold, or try a smaller CCL_IB_CREDIT_WINDOW"
+            }
+            Metric::EcnMarkedPercent => {
+                "look for oversubscribed or unevenly hashed uplinks, and try more CCL_IB_QPS_PER_CONNECTION"
+            }
+        };
+        let (title, healthy) =
+            (score.metric.title(), report.thresholds.healthy_range(score.metric));
+        let message = format!(
+            "{title}: {} ({}), where healthy is {healthy}",
+            score.value_in_words(),
+            score.basis
+        );
+        Some(Finding::new(score.grade.severity()?, score.metric.key(), message, cure))
+    };
+    report.metrics.iter().filter_map(finding).collect()
 }
 
 fn score(report: &Report, metric: Metric) -> Score {

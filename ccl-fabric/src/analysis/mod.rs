@@ -2,7 +2,7 @@
 
 mod congestion;
 mod load;
-mod loss;
+pub mod loss;
 mod metrics;
 pub mod outliers;
 #[cfg(test)]
@@ -23,7 +23,8 @@ pub fn judge(report: &mut Report) {
     report.congestion.recommended = load::recommend(&report.congestion.trials);
     report.metrics = metrics::scores(report);
 
-    let checks = [loss::findings, outliers::findings, congestion::findings, job_findings];
+    let checks =
+        [loss::findings, outliers::findings, congestion::findings, job_findings, metrics::findings];
     report.findings = checks.iter().flat_map(|check| check(report)).collect();
     report.findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
 

@@ -208,7 +208,7 @@ fn counters_that_wrap_or_reset_give_no_false_rate() {
 #[test]
 fn loss_is_traced_to_its_host() {
     let from_2 =
-        [(2, Naks, 900), (0, Timeouts, 40), (0, Gaps, 300), (1, Gaps, 300), (3, Gaps, 300)];
+        [(2, Naks, 900), (0, Timeouts, 800), (0, Gaps, 300), (1, Gaps, 300), (3, Gaps, 300)];
     let to_2 = [(2, Gaps, 900), (0, Naks, 300), (1, Naks, 300), (3, Naks, 300)];
     let everywhere = [0, 1, 2, 3].map(|host| [(host, Naks, 300), (host, Gaps, 300)]).concat();
     for (events, finding, words) in [
@@ -216,6 +216,7 @@ fn loss_is_traced_to_its_host() {
         (&to_2, "packet-loss n2", "on their way to n2"),
         (&[&from_2[..], &to_2].concat(), "packet-loss n2", "on their way to and from n2"),
         (&[(1, Naks, 900), (3, Gaps, 900)], "packet-loss n1 n3", "lost from n1 to n3"),
+        (&[(1, Timeouts, 900), (1, Naks, 2)], "packet-loss", "too seldom to say where"),
         (&everywhere, "packet-loss", "across the fabric"),
     ] {
         for shape in SHAPES {
@@ -230,7 +231,9 @@ fn loss_is_traced_to_its_host() {
 #[test]
 fn a_host_whose_nics_stay_silent_fell_back_to_tcp() {
     let mut cluster = Cluster::new(&MLX5, |_| ());
-    cluster.report.soak = Soak { steps: 1, total_seconds: 1.0, ..Soak::default() };
+    cluster.report.workload.compute_seconds = 1.0;
+    cluster.report.soak =
+        Soak { steps: 1, computing_seconds: 1.0, total_seconds: 1.0, ..Soak::default() };
     let nothing = 0_u32.wrapping_sub(1_000_000);
     cluster
         .minute(Activity::Soak, &[(3, Sent, nothing), (3, Received, nothing)])
@@ -306,12 +309,20 @@ fn the_soak_gives_three_metrics_and_wrong_data_is_critical() {
         job_seconds: vec![4.75, 5.25],
         ..Soak::default()
     };
-    expect(&mut report, &[], "Verdict: warning, with 3 of 6 metrics not measured");
+    expect(
+        &mut report,
+        &["all_reduce_p95_ms", "completion_spread_percent"],
+        "Verdict: warning, with 3 of 6 metrics not measured",
+    );
     let values: Vec<_> = report.metrics.iter().map(|score| score.value).collect();
     assert_eq!(
         (values, report.exit_code()),
         (vec![Some(90.0), None, None, Some(60.0), Some(10.0), None], 1)
     );
     report.soak.wrong_elements.insert(1, 3);
-    expect(&mut report, &["wrong-data n1"], "Verdict: critical");
+    expect(
+        &mut report,
+        &["wrong-data n1", "all_reduce_p95_ms", "completion_spread_percent"],
+        "Verdict: critical",
+    );
 }

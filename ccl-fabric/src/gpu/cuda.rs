@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use ccl::Communicator;
+use ccl::cuda::cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use ccl::cuda::cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut, DriverError, result};
 use ccl::raw::Stream;
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
-use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut, DriverError, result};
+use ccl::{Communicator, cuda};
 
 use super::{Gpu, Vendor};
 use crate::validate::Memory;
@@ -21,32 +21,27 @@ pub const VENDOR: Vendor = Vendor {
 };
 
 fn survey() -> Result<Vec<Gpu>, String> {
-    // cudarc panics where there is no library.
-    // SAFETY: the driver's initialisers have no preconditions.
-    let library = unsafe { libloading::Library::new("libcuda.so.1") };
-    let _library = library.map_err(|_| "NVIDIA's driver (libcuda.so.1) is not installed")?;
-    let all = || {
-        result::init()?;
-        (0..result::device::get_count()?).map(describe).collect::<Result<_, _>>()
-    };
-    all().map_err(|error| format!("NVIDIA's driver fails with {:?}", error.0))
+    // Unlike cudarc, this does not panic where there is no driver.
+    let count = cuda::device_count().map_err(|error| error.to_string())?;
+    let (major, minor) = cuda::driver_version().map_err(|error| error.to_string())?;
+    let all = (0..count).map(|index| describe(index, format!("CUDA {major}.{minor}")));
+    all.collect::<Result<_, _>>().map_err(|error| failure(error).to_string())
 }
 
-fn describe(index: i32) -> Result<Gpu, DriverError> {
-    let device = result::device::get(index)?;
-    let (mut version, mut address) = (0, [0_u8; 32]);
-    // SAFETY: the device is the driver's own, and each result has the room that is stated.
+fn describe(index: usize, driver: String) -> Result<Gpu, DriverError> {
+    let device = result::device::get(index as i32)?;
+    let mut address = [0_u8; 32];
+    // SAFETY: the device is the driver's own, and the address has the room that is stated.
     let dma_buf = unsafe {
-        sys::cuDriverGetVersion(&mut version).result()?;
         sys::cuDeviceGetPCIBusId(address.as_mut_ptr().cast(), address.len() as i32, device)
             .result()?;
         result::device::get_attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)
     };
     Ok(Gpu {
-        index: index as usize,
+        index,
         name: result::device::get_name(device)?,
         pci_address: String::from_utf8_lossy(&address).trim_end_matches('\0').to_lowercase(),
-        driver: format!("CUDA {}.{}", version / 1000, version % 1000 / 10),
+        driver,
         dma_buf: dma_buf == Ok(1),
     })
 }
@@ -58,8 +53,7 @@ struct CudaMemory {
 }
 
 fn allocate(index: usize, len: usize) -> ccl::Result<Box<dyn Memory>> {
-    let stream =
-        CudaContext::new(index).and_then(|context| context.new_stream()).map_err(failure)?;
+    let stream = cuda::open(index)?.new_stream().map_err(failure)?;
     let elements = stream.alloc_zeros(len).map_err(failure)?;
     stream.synchronize().map_err(failure)?;
     Ok(Box::new(CudaMemory { stream, elements, staging: Vec::new() }))
@@ -67,7 +61,7 @@ fn allocate(index: usize, len: usize) -> ccl::Result<Box<dyn Memory>> {
 
 impl Memory for CudaMemory {
     fn attach(&self, comm: &Communicator) -> ccl::Result<()> {
-        Err(ccl::Error::Device(format!("{comm:?} cannot be attached to a GPU: pass --memory host")))
+        comm.attach(self.stream.context())
     }
 
     fn len(&self) -> usize {

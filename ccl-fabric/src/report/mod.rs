@@ -5,6 +5,8 @@
 mod distribution;
 mod html;
 mod summary;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -70,6 +72,10 @@ pub enum Grade {
 impl Grade {
     pub fn name(self) -> &'static str {
         ["healthy", "not measured", "warning", "critical"][self as usize]
+    }
+
+    pub fn severity(self) -> Option<Severity> {
+        [None, None, Some(Severity::Warning), Some(Severity::Critical)][self as usize]
     }
 }
 

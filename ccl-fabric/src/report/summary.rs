@@ -89,7 +89,11 @@ impl Report {
             words::rate(class.bytes_per_second),
             words::time(class.latency_seconds),
             if class.same_host { "within a host" } else { "between hosts" },
-            class.transport,
+            match class.transport.as_str() {
+                "peer" => "GPU peer memory",
+                "pinned" => "pinned host memory",
+                transport => transport,
+            },
             count(pairs.count(), "link"),
             if self.baseline.is_sampled { ", a sample" } else { "" },
         )
@@ -123,8 +127,8 @@ impl Trial {
 }
 
 impl Score {
-    pub(super) fn value_in_words(&self) -> String {
-        self.value.map_or("-".into(), |value| format!("{}{}", number(value), self.metric.unit()))
+    pub(crate) fn value_in_words(&self) -> String {
+        self.value.map_or("–".into(), |value| format!("{}{}", number(value), self.metric.unit()))
     }
 }
 

@@ -165,7 +165,7 @@ fn lead(traffic: &mut Traffic<'_>, to: usize, effort: Effort) -> ccl::Result<Pai
     Ok(Pair {
         from: traffic.comm.rank(),
         to,
-        transport: traffic.comm.transport_to(to)?.to_string(),
+        transport: traffic.transport_to(to)?,
         bytes_per_second: bytes as f64 / seconds,
         latency_seconds: round_trip / 2.0,
     })

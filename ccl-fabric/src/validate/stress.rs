@@ -1,10 +1,10 @@
 //! Phase 2: synchronised bursts at a rising share of the baseline.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::traffic::{Burst, Times, Traffic};
 use super::{Memory, Phase, Run, Stop};
-use crate::analysis::quantile;
+use crate::analysis::{loss, quantile};
 use crate::report::{Activity, Counts, Curve, Pattern, Point};
 
 pub const RING: (&str, &str) = ("CCL_ALGO", "all_reduce:ring");
@@ -43,6 +43,25 @@ pub fn run(run: &mut Run<'_>, memory: &mut dyn Memory, speed: f64) -> Result<(),
             });
             run.progress(Phase::Stress, nth * LOADS.len() + done + 1, count * LOADS.len());
         }
+    }
+    trace_loss(run, traffic, largest)
+}
+
+/// Where packets were lost, keeps even traffic going until the losses show a pattern.
+fn trace_loss(run: &mut Run<'_>, traffic: &mut Traffic<'_>, largest: usize) -> Result<(), Stop> {
+    /// However slow the links, it sends enough for a loss of 1% to show.
+    const LEAST_BYTES: f64 = 32e6;
+    // Only a loss in the middle of a message is sure to leave a gap.
+    let burst = Burst::new(Pattern::AllToAll, largest.max(1 << 20), run.team.hosts(), 0);
+    let (deadline, mut sent, mut bursts) = (Instant::now() + 25 * run.effort.per_load, 0.0, 1);
+    let is_due = |run: &Run<'_>, sent| {
+        loss::needs_more_traffic(&run.report) && (sent < LEAST_BYTES || Instant::now() < deadline)
+    };
+    while run.team.announce(|| is_due(run, sent))? {
+        let (times, _) =
+            slowest(run, traffic.bursts(&burst, bursts, Duration::ZERO), Activity::AllToAll)?;
+        sent += burst.wire_bytes() * bursts as f64;
+        bursts = how_many(run, times.total / bursts as f64);
     }
     Ok(())
 }

@@ -68,6 +68,14 @@ impl<'a> Traffic<'a> {
         Self { comm, memory, pulse }
     }
 
+    /// What carries this memory to `peer`.
+    pub fn transport_to(&self, peer: usize) -> Result<String> {
+        match self.comm.gpu() {
+            Some(_) => self.comm.gpu_path_to(peer),
+            None => self.comm.transport_to(peer).map(|kind| kind.to_string()),
+        }
+    }
+
     pub fn barrier(&self) -> Result<()> {
         self.pulse.during(|| self.comm.barrier())
     }
@@ -152,7 +160,8 @@ impl<'a> Traffic<'a> {
         self.pulse.during(|| {
             // SAFETY: every address is from `range`, and we hold the memory until the calls have ended.
             let call = |&operation| unsafe { self.comm.call_raw(operation, stream) };
-            operations.iter().try_for_each(call)
+            let called = operations.iter().try_for_each(call);
+            called.and(if stream.is_some() { self.comm.synchronize() } else { Ok(()) })
         })
     }
 }

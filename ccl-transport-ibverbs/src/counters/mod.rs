@@ -19,6 +19,9 @@ pub enum Signal {
     PacketsReceived,
     /// Times that a sender went back to resend, which it does for at least one packet.
     Retransmits,
+    /// The retransmits that a receiver asked for. Unlike a timeout, each proves that data was lost on
+    /// its way out, and not an acknowledgement on its way back.
+    SequenceNaks,
     /// Gaps that a receiver saw.
     OutOfSequence,
     ReceiverUnready,
@@ -34,7 +37,7 @@ pub enum Signal {
 type Terms = &'static [&'static [&'static str]];
 
 /// Each signal's name and its counters in sysfs, for mlx5, bnxt_re old and new, and Soft-RoCE.
-const SIGNALS: [(Signal, &str, Terms); 11] = [
+const SIGNALS: [(Signal, &str, Terms); 12] = [
     (Signal::PacketsSent, "packets_sent", &[&["tx_pkts", "sent_pkts", "port_xmit_packets"]]),
     (Signal::PacketsReceived, "packets_received", &[&["rx_pkts", "rcvd_pkts", "port_rcv_packets"]]),
     (
@@ -47,6 +50,11 @@ const SIGNALS: [(Signal, &str, Terms); 11] = [
             &["roce_adp_retrans"],
             &["implied_nak_seq_err"],
         ],
+    ),
+    (
+        Signal::SequenceNaks,
+        "sequence_naks",
+        &[&["packet_seq_err", "seq_err_naks_rcvd", "rcvd_seq_err"]],
     ),
     (
         Signal::OutOfSequence,

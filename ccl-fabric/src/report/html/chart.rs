@@ -79,10 +79,7 @@ fn open(
     y: (&Axis, Label),
 ) -> fmt::Result {
     writeln!(out, "<figure><figcaption><b>{title}</b> {detail}</figcaption>")?;
-    writeln!(
-        out,
-        "<svg viewBox=\"0 0 {WIDTH} {HEIGHT}\" role=img aria-label=\"{title} {detail}\">"
-    )?;
+    writeln!(out, "<svg viewBox=\"0 0 {WIDTH} {HEIGHT}\" role=img aria-label=\"{title}\">")?;
     for &tick in &y.0.ticks {
         let at = y.0.y(tick);
         write!(out, "<path class=grid d=\"M{LEFT} {at:.1}H{RIGHT}\"/>")?;
@@ -167,7 +164,7 @@ pub fn histogram(title: &str, unit: &str, times: &Distribution, out: &mut String
     let y = Axis::linear(bars.into_iter().fold(4, u64::max) as f64);
     let [p50, p95, max] =
         [0.5, 0.95, 1.0].map(|share| words::time(times.quantile(share).unwrap_or_default()));
-    let detail = format!("in {unit}: p50 {p50}, p95 {p95}, max {max}");
+    let detail = format!("<br>p50 {p50}, p95 {p95}, max {max}");
     open(out, [title, &detail], (&x, words::time), (&y, number))?;
     let width = (RIGHT - LEFT) / BARS as f64;
     for (nth, count) in bars.into_iter().enumerate().filter(|&(_, count)| count > 0) {
@@ -183,7 +180,7 @@ pub fn jobs(seconds: &[f64], out: &mut String) -> fmt::Result {
     let x = Axis { ticks: Vec::new(), is_logarithmic: false };
     open(
         out,
-        ["Completion time", "of each equal part of the soak"],
+        ["Completion time", "<br>of each equal part of the soak"],
         (&x, number),
         (&y, |seconds| format!("{} s", number(seconds))),
     )?;

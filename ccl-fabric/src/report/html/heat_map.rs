@@ -10,10 +10,10 @@ use crate::words;
 
 /// Beyond this, a cell stands for several ranks, and shows the worst of their links.
 const MAX_CELLS: usize = 64;
-const MAX_LABELS: usize = 16;
+const MAX_LABELS: usize = 12;
 /// Up to this, there is room for a value in each cell.
 const MAX_WRITTEN: usize = 6;
-const LABEL_LETTERS: usize = 16;
+const LABEL_LETTERS: usize = 12;
 const LEFT: f64 = 130.0;
 const TOP: f64 = 20.0;
 const SIDE: f64 = 400.0;

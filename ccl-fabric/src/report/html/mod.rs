@@ -206,10 +206,13 @@ impl Report {
             return writeln!(out, "{NOT_REACHED}");
         }
         writeln!(out, "<div class=charts>")?;
-        let title = format!("all_reduce of {}", words::bytes(self.workload.message_bytes));
+        let title = format!(
+            "Steps by time of the {} all_reduce",
+            words::bytes(self.workload.message_bytes)
+        );
         chart::histogram(&title, "steps", &self.soak.all_reduce, out)?;
         let pairs = self.baseline.pairs.iter().map(|pair| pair.latency_seconds).collect();
-        chart::histogram("Idle latency", "links", &pairs, out)?;
+        chart::histogram("Links by latency at baseline", "links", &pairs, out)?;
         chart::jobs(&self.soak.job_seconds, out)?;
         writeln!(out, "</div>")
     }
