@@ -30,9 +30,20 @@ impl Transport for Tcp {
     fn open(&self, request: &LinkRequest<'_>, wire: Wire) -> io::Result<Link> {
         let socket = wire.into_socket();
         sockopt::set_tcp_nodelay(&socket, true)?;
+        avoid_bbr(&socket);
         let (outgoing, incoming) = (request.host_ring()?, request.host_ring()?);
         let (sender, receiver) = (Sender::new(outgoing.clone()), Receiver::new(incoming.clone()));
         Ok(Link::new(outgoing, incoming, Connection { socket, sender, receiver }))
+    }
+}
+
+/// BBR paces a burst at the rate that it saw last, and every ten seconds all but stops for 200 ms to
+/// measure the path. Ranks that move in lockstep all wait for that. Any other choice of the host's stands.
+fn avoid_bbr(socket: &Descriptor) {
+    if sockopt::tcp_congestion(socket).is_ok_and(|name| name.starts_with("bbr")) {
+        // Reno is always built in, and allowed to every user.
+        let _ = sockopt::set_tcp_congestion(socket, "cubic")
+            .or_else(|_| sockopt::set_tcp_congestion(socket, "reno"));
     }
 }
 

@@ -48,7 +48,7 @@ pub(crate) struct Core {
 
 impl Core {
     pub fn new(Membership { lineage, id, rank, roster }: Membership) -> io::Result<Self> {
-        let (options, transports) = (lineage.options.clone(), lineage.transports.clone());
+        let (options, transports) = (lineage.options.clone(), lineage.transports.borrowed());
         let log = Log::new(options.log, rank);
         let health = Arc::new(Health::new(rank, roster.clone(), options.timeout, log.clone()));
         let secret = lineage.gate.secret().clone();

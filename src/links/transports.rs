@@ -1,7 +1,7 @@
 //! Which transport joins which pair of ranks.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use ccl_core::transport::Transport;
 use ccl_transport_shm::SharedMemory;
@@ -16,7 +16,9 @@ use crate::{Error, Options, Peer, Result, TransportKind};
 pub(crate) struct Transports {
     forced: Option<TransportKind>,
     /// Or why there is none.
-    rdma: Result<Arc<dyn Transport>, String>,
+    rdma: Result<Weak<dyn Transport>, String>,
+    /// Keeps the NICs open.
+    _owner: Option<Arc<dyn Transport>>,
 }
 
 impl Transports {
@@ -30,7 +32,13 @@ impl Transports {
             None if !is_local => rdma::detect(options)?,
             _ => Err("it is not needed".into()),
         };
-        Ok(Self { forced: options.transport, rdma })
+        let _owner = rdma.clone().ok();
+        Ok(Self { forced: options.transport, rdma: rdma.map(|rdma| Arc::downgrade(&rdma)), _owner })
+    }
+
+    /// A copy that does not keep the NICs open, for what outlives an abort.
+    pub fn borrowed(&self) -> Self {
+        Self { _owner: None, ..self.clone() }
     }
 
     pub fn has_rdma(&self) -> bool {
@@ -88,12 +96,13 @@ impl Transports {
         [TransportKind::Shm, far].map(|kind| self.forced.unwrap_or(kind))
     }
 
-    pub fn get(&self, kind: TransportKind) -> io::Result<&dyn Transport> {
-        match kind {
-            TransportKind::Shm => Ok(&SharedMemory),
-            TransportKind::Tcp => Ok(&Tcp),
-            TransportKind::Ibverbs => {
-                self.rdma.as_deref().map_err(|reason| io::Error::other(reason.clone()))
+    pub fn get(&self, kind: TransportKind) -> io::Result<Arc<dyn Transport>> {
+        match (kind, &self.rdma) {
+            (TransportKind::Shm, _) => Ok(Arc::new(SharedMemory)),
+            (TransportKind::Tcp, _) => Ok(Arc::new(Tcp)),
+            (TransportKind::Ibverbs, Err(reason)) => Err(io::Error::other(reason.clone())),
+            (TransportKind::Ibverbs, Ok(rdma)) => {
+                rdma.upgrade().ok_or_else(|| io::Error::other("the communicator is closed"))
             }
         }
     }

@@ -121,6 +121,8 @@ pub struct Tuning {
     /// Bytes of incoming slots that one lane of one algorithm may have, near and far each.
     pub receive_budget: usize,
     /// Beyond this many bytes, the model picks no all_reduce that swaps whole buffers.
+    /// The model counts no arithmetic, so it cannot see that two ranks halve theirs by taking a share
+    /// each, and then need no staging in place either.
     pub one_shot_limit: usize,
 }
 
@@ -136,7 +138,7 @@ impl Default for Tuning {
             reproducible: false,
             senders_per_receiver: 4,
             receive_budget: 4 << 20,
-            one_shot_limit: usize::MAX,
+            one_shot_limit: 128 << 10,
         }
     }
 }
