@@ -8,7 +8,7 @@ const SPINS: u32 = 96;
 const YIELD_FOR: Duration = Duration::from_millis(1);
 /// A nap is this fraction of the wait so far, which bounds what it adds.
 const NAP_DIVISOR: u32 = 32;
-const LONGEST_NAP: Duration = Duration::from_millis(2);
+const LONGEST_NAP: Duration = Duration::from_millis(5);
 
 /// Paces the polls of one wait. Peers never have to wake a sleeper, so sending costs no fence and no
 /// system call.

@@ -21,7 +21,7 @@ pub struct Port {
     pub peer: usize,
     pub usage: Usage,
     link: Link,
-    is_direct: bool,
+    pub(super) is_direct: bool,
     sent: u64,
     received: u64,
     /// Messages below this number are known to have room, which saves reading the peer's counter.

@@ -6,6 +6,8 @@
 use std::io;
 use std::mem::MaybeUninit;
 
+use smallvec::SmallVec;
+
 use super::{Fault, Port, Program, Run};
 use crate::call::Signature;
 use crate::plan::{Action, Place};
@@ -14,6 +16,9 @@ use crate::transport::{Awaited, Label, Payload};
 
 /// Below this, copying through a slot is cheaper than arranging not to.
 pub const DIRECT_BYTES: usize = 2048;
+
+/// How much of a result is made at a time on its way to a slot that a peer maps.
+const RELAY_BYTES: usize = 32 << 10;
 
 /// One round of one step, and what its places refer to.
 pub(super) struct Round<'a> {
@@ -95,6 +100,7 @@ impl Round<'_> {
         let mut targets = [MaybeUninit::<Destination>::uninit(); MAX_OPERANDS];
         // The last two have a bit for each of the step's targets.
         let (mut written, mut landed, mut gone) = (0, 0_u32, 0_u32);
+        let mut fills_shared_slot = false;
         for (position, target) in step.targets.iter().enumerate() {
             let (data, is_final) = match target.place {
                 Place::Link(index) => {
@@ -105,7 +111,10 @@ impl Round<'_> {
                     } else {
                         self.way(signature, target.lands, copied, port)?
                     } {
-                        Way::Slot => (port.slot(bytes), false),
+                        Way::Slot => {
+                            fills_shared_slot |= port.is_direct;
+                            (port.slot(bytes), false)
+                        }
                         Way::Landing(data) => {
                             landed |= 1 << position;
                             (data, true)
@@ -136,6 +145,9 @@ impl Round<'_> {
                 );
                 match copied {
                     Some(source) => reduce::copy(source, targets, bytes),
+                    None if fills_shared_slot && bytes >= RELAY_BYTES / 4 => {
+                        self.relay(sources, targets)
+                    }
                     None => self.program.reducer.run(sources, targets, self.action.len),
                 }
             }
@@ -156,6 +168,41 @@ impl Round<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Reduces piece by piece into the first-level cache, and copies from there. A slot's lines are in
+    /// the cache of the peer that read them last. Vector stores fetch each one back before overwriting
+    /// it, which `memcpy` does not, and between cores that share no cache this takes half as long again.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Reducer::run`](reduce::Reducer::run), and no target is wide.
+    #[inline(never)]
+    unsafe fn relay(&self, sources: &[Operand], targets: &[Destination]) {
+        #[repr(C, align(64))]
+        struct Piece([u8; RELAY_BYTES]);
+        let mut piece = MaybeUninit::<Piece>::uninit();
+        let piece = Destination { data: piece.as_mut_ptr().cast(), wide: false, stream: false };
+        let (mut sources, mut left) =
+            (SmallVec::<[_; MAX_OPERANDS]>::from_slice(sources), self.action.len);
+        while left != 0 {
+            let (len, done) =
+                (left.min(RELAY_BYTES / self.program.element_bytes), self.action.len - left);
+            // SAFETY: the piece holds `len` elements, which lie within every source and target.
+            unsafe {
+                self.program.reducer.run(&sources, &[piece], len);
+                for target in targets {
+                    let target = Destination { data: target.data.add(self.bytes(done)), ..*target };
+                    reduce::copy(piece.data, &[target], self.bytes(len));
+                }
+            }
+            for source in &mut sources {
+                let width =
+                    if source.wide { self.program.wide_bytes } else { self.program.element_bytes };
+                source.data = source.data.wrapping_add(len * width);
+            }
+            left -= len;
+        }
     }
 
     /// Finds a way past the slot for a large message. `copied` is its bytes, if they exist already.
