@@ -22,6 +22,17 @@ need_apt() {
         apt-get -qq -o DPkg::Lock::Timeout=300 install --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# need_slurm: installs Slurm's programs without starting them.
+need_slurm() (
+    # Debian starts a daemon as it installs one, unless this program objects.
+    policy=/usr/sbin/policy-rc.d
+    if [[ ! -e $policy ]]; then
+        trap 'as_root rm -f "$policy"' EXIT
+        printf '#!/bin/sh\nexit 101\n' | as_root install /dev/stdin "$policy"
+    fi
+    need_apt iproute2 slurmctld slurmd slurm-client
+)
+
 # need_pip NAME REQUIREMENT...: keeps a virtual environment with these in $CCL_CACHE/NAME.
 need_pip() {
     local home=$CCL_CACHE/$1
