@@ -235,7 +235,9 @@ impl Machine {
         }
         let waited = now.saturating_sub(vigil.since);
         if waited >= STUCK_TIME && !is_point_to_point(vigil.call) {
-            self.stuck = Some(vigil.call);
+            // A wait may name one pair's count, which is no other rank's business.
+            let is_uneven = vigil.call.call().is_some_and(|call| call.collective.counts_per_pair());
+            self.stuck = Some(if is_uneven { vigil.call.with_count(0) } else { vigil.call });
         }
         let warning_time = QUIET_TIME.min(self.timeout / 2);
         vigil.has_warned |= vigil.asked.is_none() && waited > warning_time;
@@ -368,4 +370,30 @@ impl Machine {
 
 fn is_point_to_point(signature: Signature) -> bool {
     signature.call().is_some_and(|call| call.collective == Collective::SendRecv)
+}
+
+#[cfg(test)]
+mod tests {
+    use ccl_core::call::Call;
+
+    use super::*;
+    use crate::DataType;
+
+    #[test]
+    fn a_slow_uneven_exchange_is_no_mismatch() {
+        let call = Call::new(Collective::AllToAllUneven, 0, DataType::F16);
+        let signature = Signature::new(1, &call).on_device();
+        let [mut waiter, mut neighbour] = [0, 1].map(|rank| {
+            let recorder = Arc::new(Recorder::new());
+            recorder.record(|_| signature);
+            Machine::new(rank, Arc::new(Roster::made_up(2)), Duration::from_secs(600), recorder)
+        });
+        let now = 2 * STUCK_TIME;
+        waiter.waiting(now, &mut Vigil::new(signature.with_count(7), 1, Duration::ZERO));
+        waiter.tick(now);
+        let messages = waiter.take_messages();
+        assert_eq!(messages, [Message::Calls(vec![signature, signature])]);
+        messages.into_iter().for_each(|message| neighbour.receive(now, 0, message));
+        assert_eq!(neighbour.failure(), None);
+    }
 }
