@@ -22,6 +22,7 @@ mod error;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
+pub mod hip;
 mod links;
 mod log;
 mod net;

@@ -9,8 +9,9 @@ mod context;
 mod driver;
 mod pointer;
 
+pub use ccl_gpu::driver::Location;
 pub use cudarc;
 
 pub use self::api::driver_version;
 pub use self::context::{Cuda, current_ordinal, device_count, open};
-pub use self::pointer::{Location, locate};
+pub use self::pointer::locate;

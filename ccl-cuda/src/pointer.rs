@@ -2,23 +2,11 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 
+use ccl_gpu::driver::Location;
 use cudarc::driver::sys::CUmemorytype;
 use cudarc::driver::sys::CUpointer_attribute::*;
 
 use crate::api::{Api, call};
-
-/// Where an address lies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Location {
-    /// In ordinary host memory, or nowhere that the driver knows.
-    Host,
-    /// In pinned host memory that kernels reach at the same address.
-    Pinned,
-    /// In memory that moves to whoever uses it.
-    Managed,
-    /// In the memory of the GPU with this ordinal.
-    Device(usize),
-}
 
 /// With no driver, every address is the host's.
 pub fn locate(address: usize) -> Location {

@@ -15,8 +15,8 @@ DEVICE void copy_packs(const Job &job, Worker worker) {
 DEVICE Pack straddle(Pack low, Pack high, u32 skew) {
     u32 w[8];
     UNROLL for (u32 i = 0; i < 4; i++) w[i] = low.word[i], w[4 + i] = high.word[i];
-    UNROLL for (u32 i = 0; i < 6; i++) w[i] = skew & 8 ? w[i + 2] : w[i];
-    UNROLL for (u32 i = 0; i < 5; i++) w[i] = skew & 4 ? w[i + 1] : w[i];
+    UNROLL for (u32 i = 0; i < 6; i++) w[i] = CHOOSE(skew & 8, w[i + 2], w[i]);
+    UNROLL for (u32 i = 0; i < 5; i++) w[i] = CHOOSE(skew & 4, w[i + 1], w[i]);
     UNROLL for (u32 i = 0; i < 4; i++) low.word[i] = funnel_right(w[i], w[i + 1], skew % 4 * 8);
     return low;
 }

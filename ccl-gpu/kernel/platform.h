@@ -24,6 +24,12 @@ struct Pair {
 #define KERNEL(threads) extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads)))
 #define BY_VALUE const
 
+// The kernel's only argument. Indexing the parameter itself would copy it to every thread's scratch memory.
+#define ARGUMENT(name) (*(decltype(&name))__builtin_amdgcn_kernarg_segment_ptr())
+
+// Reads both. Clang turns `?:` on two elements into a variable index, which puts their array in memory.
+#define CHOOSE(condition, yes, no) ({ const u32 a = yes, b = no; condition ? a : b; })
+
 typedef u32 Vector __attribute__((ext_vector_type(4)));
 
 DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
@@ -88,6 +94,8 @@ DEVICE float greater(float a, float b) {
 #define SHARED __shared__
 #define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1)
 #define BY_VALUE const __grid_constant__
+#define ARGUMENT(name) name
+#define CHOOSE(condition, yes, no) (condition ? yes : no)
 
 // Volatile, or all that depends on it is hoisted out of the main loop and costs registers everywhere.
 DEVICE u32 thread_index() {

@@ -127,7 +127,8 @@ DEVICE void leave(const Launch &launch, bool failed) {
     else if (carried) store_relaxed(launch.status + STATUS_REPLAYED, fetch_add(launch.state + STATE_REPLAYED, 1) + 1);
 }
 
-KERNEL(CONTROL_THREADS + MAX_WORKERS) void ccl_walk(BY_VALUE Launch launch) {
+KERNEL(CONTROL_THREADS + MAX_WORKERS) void ccl_walk(BY_VALUE Launch argument) {
+    const Launch &launch = ARGUMENT(argument);
     static_assert(MAX_LANES <= 2 * CONTROL_THREADS, "the smallest block has a thread per lane");
     Pair state = {0, 0};
     if (thread_index() < 2 * MAX_OPERANDS) state = load_pair(launch.state + STATE_FAILED);

@@ -43,6 +43,19 @@ pub enum Usage {
     Shared,
 }
 
+/// Where an address lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Location {
+    /// In ordinary host memory, or nowhere that the driver knows.
+    Host,
+    /// In pinned host memory that kernels reach at the same address.
+    Pinned,
+    /// In memory that moves to whoever uses it.
+    Managed,
+    /// In the memory of the GPU with this ordinal.
+    Device(usize),
+}
+
 /// A graph that a stream is recording.
 #[derive(Clone, Copy, Debug)]
 pub struct Capture {

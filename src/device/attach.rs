@@ -1,6 +1,6 @@
 //! Attaching a communicator to a GPU.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use ccl_core::algorithm::LinkModel;
 use ccl_cuda::Cuda;
@@ -22,6 +22,7 @@ pub struct Gpu(Vendor);
 enum Vendor {
     CudaOrdinal(usize),
     Cuda(Arc<CudaContext>),
+    Hip(usize),
 }
 
 impl Gpu {
@@ -30,8 +31,26 @@ impl Gpu {
         Self(Vendor::CudaOrdinal(ordinal))
     }
 
+    /// An AMD GPU, by its index in HIP.
+    pub fn hip(ordinal: usize) -> Self {
+        Self(Vendor::Hip(ordinal))
+    }
+
     fn load(&self) -> ccl_gpu::Result<Arc<dyn Driver>> {
+        // The ranks of a process hand each other addresses, which only the same driver understands.
+        static USES_HIP: OnceLock<bool> = OnceLock::new();
+        let (driver, is_hip) = (self.driver()?, matches!(self.0, Vendor::Hip(_)));
+        if *USES_HIP.get_or_init(|| is_hip) != is_hip {
+            return Err(ccl_gpu::Error::Device(
+                "one process cannot attach both NVIDIA and AMD GPUs".into(),
+            ));
+        }
+        Ok(driver)
+    }
+
+    fn driver(&self) -> ccl_gpu::Result<Arc<dyn Driver>> {
         match &self.0 {
+            Vendor::Hip(ordinal) => Ok(ccl_hip::Hip::load(*ordinal)?),
             Vendor::CudaOrdinal(ordinal) => Ok(Cuda::load(&ccl_cuda::open(*ordinal)?)?),
             Vendor::Cuda(context) => Ok(Cuda::load(context)?),
         }

@@ -12,7 +12,13 @@ use crate::{DataType, Error, Result};
 ///
 /// cudarc sees a use on the buffer's own stream. If the call runs on another, that stream waits for
 /// this one beforehand, and this one for that afterwards.
-pub(crate) struct DeviceUse<'a>(Box<Use<'a>>);
+pub(crate) struct DeviceUse<'a>(Box<Owner<'a>>);
+
+enum Owner<'a> {
+    Cudarc(Use<'a>),
+    /// A buffer that is used on this stream alone.
+    Stream(Stream),
+}
 
 struct Use<'a> {
     /// It borrows the stream, so it comes first.
@@ -22,6 +28,10 @@ struct Use<'a> {
 }
 
 impl<'a> DeviceUse<'a> {
+    pub fn on_stream(stream: Stream) -> Self {
+        Self(Box::new(Owner::Stream(stream)))
+    }
+
     pub fn view(
         len: usize,
         data_type: DataType,
@@ -30,7 +40,8 @@ impl<'a> DeviceUse<'a> {
     ) -> View<'a> {
         // SAFETY: only the guard keeps the reference, and it is dropped before the stream.
         let (address, _guard) = take(unsafe { &*Arc::as_ptr(&stream) });
-        let device = Some(Self(Box::new(Use { _guard, stream, joined: OnceLock::new() })));
+        let usage = Use { _guard, stream, joined: OnceLock::new() };
+        let device = Some(Self(Box::new(Owner::Cudarc(usage))));
         View { address: address as usize, len, data_type, device }
     }
 }
@@ -51,9 +62,26 @@ pub(crate) fn stream_of<'v, 'a: 'v>(
 ) -> Result<Option<Stream>> {
     let views = views.into_iter();
     match views.clone().find_map(|view| view.device.as_ref()) {
-        Some(first) => join(&first.0.stream, views).map(Some),
+        Some(first) => match &*first.0 {
+            Owner::Cudarc(first) => join(&first.stream, views).map(Some),
+            Owner::Stream(stream) => all_on(*stream, views).map(Some),
+        },
         None => Ok(None),
     }
+}
+
+fn owner<'v, 'a>(view: &'v View<'a>) -> Result<&'v Owner<'a>> {
+    let owner = view.device.as_ref().map(|device| &*device.0);
+    owner.ok_or_else(|| Error::Argument("one call cannot take both host and GPU buffers".into()))
+}
+
+fn all_on<'v, 'a: 'v>(stream: Stream, views: impl Iterator<Item = &'v View<'a>>) -> Result<Stream> {
+    for view in views.filter(|view| view.len > 0) {
+        if !matches!(owner(view)?, Owner::Stream(other) if *other == stream) {
+            return Err(Error::Argument("the HIP buffers of a call must be on one stream".into()));
+        }
+    }
+    Ok(stream)
 }
 
 fn join<'v, 'a: 'v>(
@@ -61,8 +89,8 @@ fn join<'v, 'a: 'v>(
     views: impl Iterator<Item = &'v View<'a>>,
 ) -> Result<Stream> {
     for view in views.filter(|view| view.len > 0) {
-        let Some(DeviceUse(other)) = &view.device else {
-            return Err(Error::Argument("one call cannot take both host and GPU buffers".into()));
+        let Owner::Cudarc(other) = owner(view)? else {
+            return Err(Error::Argument("one call cannot take both CUDA and HIP buffers".into()));
         };
         if other.stream.context() != stream.context() {
             let [one, other] = [stream, &other.stream].map(|stream| stream.context().ordinal());

@@ -8,10 +8,12 @@
 //! | `SUITE_BYTES` | the size of the largest buffers | `1300000` |
 //!
 //! On a GPU the kinds are `device`, `registered` (allocated by the communicator) and `device-mixed`.
+//! On an AMD GPU they are `hip`, `hip-registered` and `hip-mixed`.
 
 mod cases;
 mod data;
 mod gpu;
+mod hip;
 mod memory;
 #[path = "../support/mod.rs"]
 mod support;

@@ -7,6 +7,7 @@ use ccl::Communicator;
 use ccl::raw::Stream;
 
 use crate::gpu::OnGpu;
+use crate::hip::OnHip;
 
 pub trait Memory {
     /// A buffer that holds `bytes`, aligned to at least 16.
@@ -33,6 +34,11 @@ pub fn of_kind<'a>(kind: &str, comm: &'a Communicator, largest: usize) -> Box<dy
         "registered" => Box::new(OnGpu::new(comm, Some(largest))),
         "device-mixed" => {
             Box::new(OnGpu::new(comm, Some(largest)).registered_if(comm.rank() % 3 != 1))
+        }
+        "hip" => Box::new(OnHip::new(comm, None)),
+        "hip-registered" => Box::new(OnHip::new(comm, Some(largest))),
+        "hip-mixed" => {
+            Box::new(OnHip::new(comm, Some(largest)).registered_if(comm.rank() % 3 != 1))
         }
         "mixed" => of_kind(["shared", "shared", "host"][(comm.rank() + 1) % 3], comm, largest),
         _ => panic!("SUITE_MEMORY: there is no {kind:?} memory"),

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, LazyLock};
 
-use ccl_cuda::Location;
 use ccl_gpu::Driver;
+use ccl_gpu::driver::Location;
 
 use crate::status::{Result, invalid};
 
@@ -12,22 +12,27 @@ struct Vendor {
     count: fn() -> ccl_gpu::Result<usize>,
     /// The GPU that this thread has selected.
     current: fn() -> Option<usize>,
-    locate: fn(address: usize) -> Memory,
+    locate: fn(address: usize) -> Location,
     gpu: fn(ordinal: usize) -> ccl::Gpu,
     driver: fn(ordinal: usize) -> ccl_gpu::Result<Arc<dyn Driver>>,
 }
 
-static VENDORS: &[Vendor] = &[Vendor {
-    count: ccl_cuda::device_count,
-    current: || ccl_cuda::current_ordinal().ok().flatten(),
-    locate: |address| match ccl_cuda::locate(address) {
-        Location::Host => Memory::Host,
-        Location::Pinned => Memory::Pinned,
-        Location::Managed | Location::Device(_) => Memory::Device,
+static VENDORS: &[Vendor] = &[
+    Vendor {
+        count: ccl_cuda::device_count,
+        current: || ccl_cuda::current_ordinal().ok().flatten(),
+        locate: ccl_cuda::locate,
+        gpu: ccl::Gpu::cuda,
+        driver: |ordinal| Ok(ccl_cuda::Cuda::load(&ccl_cuda::open(ordinal)?)?),
     },
-    gpu: ccl::Gpu::cuda,
-    driver: |ordinal| Ok(ccl_cuda::Cuda::load(&ccl_cuda::open(ordinal)?)?),
-}];
+    Vendor {
+        count: ccl_hip::device_count,
+        current: || ccl_hip::current_ordinal().ok(),
+        locate: ccl_hip::locate,
+        gpu: ccl::Gpu::hip,
+        driver: |ordinal| Ok(ccl_hip::Hip::load(ordinal)?),
+    },
+];
 
 /// The first vendor that has a GPU here, and how many.
 static PRESENT: LazyLock<Option<(&Vendor, usize)>> = LazyLock::new(|| {
@@ -44,7 +49,11 @@ pub enum Memory {
 }
 
 pub fn locate(address: usize) -> Memory {
-    PRESENT.map_or(Memory::Host, |(vendor, _)| (vendor.locate)(address))
+    match PRESENT.map_or(Location::Host, |(vendor, _)| (vendor.locate)(address)) {
+        Location::Host => Memory::Host,
+        Location::Pinned => Memory::Pinned,
+        Location::Managed | Location::Device(_) => Memory::Device,
+    }
 }
 
 pub fn count() -> usize {

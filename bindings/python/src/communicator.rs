@@ -67,7 +67,10 @@ impl Communicator {
     /// Attaches to the primary context of a GPU, which is the one that torch uses.
     fn attach(&self, py: Python<'_>, device: usize) -> PyResult<()> {
         let open = self.open(py)?;
-        detached(py, || open.comm.attach(Gpu::cuda(device)))
+        // ROCm's PyTorch calls its GPUs "cuda" too.
+        let is_hip = !py.import("torch")?.getattr("version")?.getattr("hip")?.is_none();
+        let gpu = if is_hip { Gpu::hip(device) } else { Gpu::cuda(device) };
+        detached(py, || open.comm.attach(gpu))
     }
 
     /// Enqueues a call on GPU memory.

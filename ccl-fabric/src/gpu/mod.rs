@@ -1,12 +1,13 @@
 //! GPUs of any vendor. A vendor is one module and one entry in [`VENDORS`].
 
 mod cuda;
+mod hip;
 
 use serde::Serialize;
 
 use crate::validate::Memory;
 
-pub const VENDORS: &[Vendor] = &[cuda::VENDOR];
+pub const VENDORS: &[Vendor] = &[cuda::VENDOR, hip::VENDOR];
 
 pub struct Vendor {
     pub name: &'static str,

@@ -1,5 +1,6 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
+mod amd_kernels;
 mod gpu_check;
 mod install_nccl;
 mod kernels;
@@ -31,11 +32,14 @@ enum Task {
         #[arg(long)]
         dev: bool,
     },
-    /// Compile the GPU kernel to the committed PTX, and check it
+    /// Compile the GPU kernel to the committed PTX and AMD code objects, and check them
     Kernels {
-        /// Fail if the committed PTX is stale, instead of rewriting it
+        /// Fail if what is committed is stale, instead of rewriting it
         #[arg(long)]
         check: bool,
+        /// Only for this vendor
+        #[arg(long)]
+        vendor: Option<Vendor>,
     },
     /// Run a command with the simulated GPU in place of the CUDA driver
     Sim {
@@ -52,11 +56,25 @@ enum Task {
     },
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Vendor {
+    Amd,
+    Nvidia,
+}
+
 fn main() -> Result<()> {
     match Task::parse() {
         Task::GpuCheck { dev } => gpu_check::run(dev),
         Task::InstallNccl { prefix, dev } => install_nccl::run(&prefix, dev),
-        Task::Kernels { check } => kernels::run(check),
+        Task::Kernels { check, vendor } => {
+            if vendor != Some(Vendor::Amd) {
+                kernels::run(check)?;
+            }
+            if vendor != Some(Vendor::Nvidia) {
+                amd_kernels::run(check)?;
+            }
+            Ok(())
+        }
         Task::Sim { command } => sim::run(&command[0], &command[1..]),
         Task::Lab { arguments } => {
             exec(Command::new(repository().join("tools/lab/roce-lab")).args(arguments))

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use ccl::Communicator;
 use ccl::cuda::cudarc::driver::sys::CUdevice_attribute::*;
 use ccl::cuda::cudarc::driver::sys::CUgraphInstantiate_flags;
 use ccl::cuda::cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
 use ccl::cuda::cudarc::driver::{CudaContext, CudaStream, DevicePtrMut, result};
 use ccl::raw::Stream;
-use ccl::{Communicator, parse};
 
-use super::{Device, DeviceKind, Identity, Memory, Replay};
+use super::{Device, DeviceKind, Identity, Memory, Replay, Seat};
 use crate::perf::flags::Flags;
 
 pub struct Cuda<'a> {
@@ -27,15 +27,8 @@ impl<'a> Cuda<'a> {
     }
 
     pub fn new(flags: &Flags, world: &Communicator, comm: &'a Communicator) -> Result<Self> {
-        let count = ccl::cuda::device_count()?.max(1);
-        let chosen = crate::perf::flags::variable("NCCL_TESTS_DEVICE", parse::number)?;
-        let gpu = ccl::cuda::open(chosen.unwrap_or(world.local_rank() % count))?;
-        let sharers = world.local_size().div_ceil(if chosen.is_some() { 1 } else { count });
-        anyhow::ensure!(
-            !flags.null_stream
-                || flags.graph_launches == 0 && (sharers == 1 || flags.ranks_per_process() == 1),
-            "-y (--stream_null): the default stream can be neither captured nor shared by ranks"
-        );
+        let Seat { ordinal, sharers } = Seat::choose(flags, world, ccl::cuda::device_count()?)?;
+        let gpu = ccl::cuda::open(ordinal)?;
         let stream = if flags.null_stream { gpu.default_stream() } else { gpu.new_stream()? };
         comm.attach(&gpu)?;
         Ok(Self { comm, stream, is_registered: flags.register != 0, sharers })

@@ -1,6 +1,7 @@
 //! Where a benchmark's buffers lie: all that differs between the host and a GPU.
 
 mod cuda;
+mod hip;
 mod host;
 
 use anyhow::{Context, Result, bail};
@@ -40,15 +41,41 @@ pub fn open<'a>(
         DeviceKind::Cuda => {
             Ok(Box::new(cuda::Cuda::new(flags, world, comm).context("--device cuda")?))
         }
-        gpu => bail!("--device {}: this build has no support for that GPU", gpu.name()),
+        DeviceKind::Hip => Ok(Box::new(hip::Hip::new(flags, world, comm).context("--device hip")?)),
     }
 }
 
 /// A GPU if any rank has one, so that a host whose driver is broken fails instead of hiding.
 fn default_kind(world: &Communicator) -> Result<DeviceKind> {
-    let mut has_cuda = [u8::from(cuda::Cuda::is_present())];
-    world.all_reduce(&mut has_cuda, ccl::Op::Max)?;
-    Ok(if has_cuda == [1] { DeviceKind::Cuda } else { DeviceKind::Host })
+    let has_cuda = cuda::Cuda::is_present();
+    let mut present = [has_cuda, !has_cuda && hip::Hip::is_present()].map(u8::from);
+    world.all_reduce(&mut present, ccl::Op::Max)?;
+    Ok(match present {
+        [0, 0] => DeviceKind::Host,
+        [0, _] => DeviceKind::Hip,
+        _ => DeviceKind::Cuda,
+    })
+}
+
+/// A rank's GPU, and how many ranks use it at most.
+struct Seat {
+    ordinal: usize,
+    sharers: usize,
+}
+
+impl Seat {
+    fn choose(flags: &Flags, world: &Communicator, count: usize) -> Result<Self> {
+        let count = count.max(1);
+        let chosen = crate::perf::flags::variable("NCCL_TESTS_DEVICE", ccl::parse::number)?;
+        let ordinal = chosen.unwrap_or(world.local_rank() % count);
+        let sharers = world.local_size().div_ceil(if chosen.is_some() { 1 } else { count });
+        anyhow::ensure!(
+            !flags.null_stream
+                || flags.graph_launches == 0 && (sharers == 1 || flags.ranks_per_process() == 1),
+            "-y (--stream_null): the default stream can be neither captured nor shared by ranks"
+        );
+        Ok(Self { ordinal, sharers })
+    }
 }
 
 /// Launches a graph.
