@@ -17,7 +17,8 @@ static REGISTRY: RwLock<BTreeMap<usize, Span>> = RwLock::new(BTreeMap::new());
 ///
 /// It is a slice like any other. Any part of it gets the fast path with any communicator of this
 /// process, whatever the other ranks pass. Each buffer holds one file descriptor, and a forked child
-/// shares its contents instead of getting a copy.
+/// shares its contents instead of getting a copy. Before Linux 5.12 or rdma-core 35, one that RDMA has
+/// used is absent in the child.
 ///
 /// ```
 /// let comm = ccl::Communicator::from_env()?;

@@ -2,10 +2,12 @@
 //!
 //! [`Ibverbs`] pairs this host's ports with a peer's and opens links over them. A link's protocol
 //! sees a NIC only through two narrow traits, so it runs on libibverbs and in simulation alike.
+//!
+//! Programs use the `ccl` library instead.
 
-#[doc(hidden)]
+#![doc(hidden)]
+
 pub mod counters;
-#[doc(hidden)]
 pub mod discovery;
 mod link;
 mod nic;

@@ -39,6 +39,8 @@ pub struct DeviceMemory {
     pub dma_buf: Option<(OwnedFd, u64)>,
     /// Whether a NIC's writes must be flushed before a running kernel is told of them.
     pub needs_flush: bool,
+    /// Whether those writes must also keep PCIe's strict order, since a flush may pass relaxed ones.
+    pub needs_strict_order: bool,
 }
 
 impl Memory {

@@ -62,27 +62,28 @@ impl fmt::Display for Gid {
 
 /// Verbs name an entry by one byte, so those past 255 are of no use.
 pub(super) fn read_table(port: &Path, link_layer: LinkLayer) -> Vec<Gid> {
-    let entry = |index: u8| {
-        let field = |folder: &str| read(&port.join(folder).join(index.to_string()));
-        let address: Ipv6Addr = field("gids")?.parse().ok()?;
-        // Unused entries are zero, or a bare prefix on InfiniBand.
-        if address.to_bits() == 0 || address.to_bits() == 0xfe80 << 112 {
-            return None;
-        }
-        let kind = if link_layer == LinkLayer::InfiniBand {
-            GidKind::InfiniBand
-        } else if !field("gid_attrs/types")?.ends_with("v2") {
-            GidKind::RoceV1
-        } else if address.to_ipv4_mapped().is_some() {
-            GidKind::RoceV2Ipv4
-        } else if address.is_unicast_link_local() {
-            GidKind::RoceV2LinkLocal
-        } else {
-            GidKind::RoceV2Ipv6
-        };
-        Some(Gid { index, address, kind, netdev: field("gid_attrs/ndevs") })
+    (0..=u8::MAX).filter_map(|index| read_entry(port, link_layer, index)).collect()
+}
+
+pub(super) fn read_entry(port: &Path, link_layer: LinkLayer, index: u8) -> Option<Gid> {
+    let field = |folder: &str| read(&port.join(folder).join(index.to_string()));
+    let address: Ipv6Addr = field("gids")?.parse().ok()?;
+    // Unused entries are zero, or a bare prefix on InfiniBand.
+    if address.to_bits() == 0 || address.to_bits() == 0xfe80 << 112 {
+        return None;
+    }
+    let kind = if link_layer == LinkLayer::InfiniBand {
+        GidKind::InfiniBand
+    } else if !field("gid_attrs/types")?.ends_with("v2") {
+        GidKind::RoceV1
+    } else if address.to_ipv4_mapped().is_some() {
+        GidKind::RoceV2Ipv4
+    } else if address.is_unicast_link_local() {
+        GidKind::RoceV2LinkLocal
+    } else {
+        GidKind::RoceV2Ipv6
     };
-    (0..=u8::MAX).filter_map(entry).collect()
+    Some(Gid { index, address, kind, netdev: field("gid_attrs/ndevs") })
 }
 
 /// A range of IP addresses, such as `10.0.0.0/8`.

@@ -40,8 +40,6 @@ pub struct Port {
     pub state: String,
     pub link_layer: LinkLayer,
     pub gigabits_per_second: Option<f64>,
-    /// Zero except on InfiniBand.
-    pub lid: u16,
     /// The entries of the GID table that are in use.
     pub gids: Vec<Gid>,
     /// The network interface on this port.
@@ -112,7 +110,6 @@ impl Sysfs {
             link_layer,
             gigabits_per_second: read(&folder.join("rate"))
                 .and_then(|rate| rate.split(' ').next()?.parse().ok()),
-            lid: read(&folder.join("lid")).and_then(|lid| hexadecimal(&lid)).unwrap_or(0),
             gids,
             mtu: netdev.as_ref().and_then(|name| {
                 read(&self.0.join("class/net").join(name).join("mtu"))?.parse().ok()
@@ -125,13 +122,18 @@ impl Sysfs {
         })
     }
 
+    /// One entry of a port's GID table as it is now.
+    pub(crate) fn gid(&self, port: &Port, index: u8) -> Option<Gid> {
+        gid::read_entry(&self.port_folder(&port.device, port.number), port.link_layer, index)
+    }
+
     /// The folder that holds a port's `counters` and `hw_counters`.
-    pub fn port_folder(&self, device: &str, number: u8) -> PathBuf {
+    pub(crate) fn port_folder(&self, device: &str, number: u8) -> PathBuf {
         self.device_folder(device).join("ports").join(number.to_string())
     }
 
     /// Where a partition key stands in a port's table, whatever its membership bit.
-    pub fn partition_index(&self, port: &Port, key: u16) -> Option<u16> {
+    pub(crate) fn partition_index(&self, port: &Port, key: u16) -> Option<u16> {
         let table = self.port_folder(&port.device, port.number).join("pkeys");
         let entries = (0..=u16::MAX).map_while(|i| Some((i, read(&table.join(i.to_string()))?)));
         entries

@@ -102,6 +102,21 @@ fn chosen_gid(table: &[(u8, &str, &str)], variables: &[(&str, &str)]) -> Option<
     settings(variables).gids(&tree.sysfs().ports()[0]).first().map(|gid| gid.index)
 }
 
+#[test]
+fn a_gid_is_followed_to_its_new_index() {
+    let [before, shifted] = [0, 1].map(|shift| {
+        let tree = Tree::new();
+        let table = MLX5_TABLE.iter().map(|&(index, address, kind)| (index + shift, address, kind));
+        tree.nic("mlx5_0", "Ethernet", &Vec::from_iter(table));
+        tree.sysfs().ports().remove(0)
+    });
+    for settings in [settings(&[]), settings(&[("NCCL_IB_GID_INDEX", "3")])] {
+        let old = &settings.gids(&before)[0];
+        let new = settings.successor(old, &shifted).unwrap();
+        assert_eq!((old.index, new.index, new.kind), (3, 4, GidKind::RoceV2Ipv4));
+    }
+}
+
 fn usable(tree: &Tree, variables: &[(&str, &str)]) -> Result<String, String> {
     let ports = settings(variables).usable_ports(&tree.sysfs())?;
     Ok(ports.iter().map(|port| port.device.as_str()).collect::<Vec<_>>().join(" "))
@@ -164,7 +179,7 @@ fn infiniband_has_a_lid_and_ignores_roce_settings() {
     tree.write("class/infiniband/mlx5_0/ports/1/pkeys/0", "0xffff");
     tree.write("class/infiniband/mlx5_0/ports/1/pkeys/1", "0x8012");
     let port = &tree.sysfs().ports()[0];
-    assert_eq!((port.link_layer, port.lid, port.gids.len()), (LinkLayer::InfiniBand, 42, 1));
+    assert_eq!((port.link_layer, port.gids.len()), (LinkLayer::InfiniBand, 1));
     let gids = settings(&[("NCCL_IB_GID_INDEX", "3")]).gids(port);
     assert_eq!((gids[0].index, gids[0].kind), (0, GidKind::InfiniBand));
     assert_eq!(tree.sysfs().partition_index(port, 0x12), Some(1));

@@ -20,6 +20,9 @@ use crate::nic::{
 const RECORDS_PER_SIGNAL: u64 = 8;
 /// How long our own NIC gets to hand over its last completions.
 const DRAIN_LIMIT: Duration = Duration::from_millis(200);
+const ARP_RETRIES: usize = 4;
+/// Beyond this, a write gains from adaptive routing. NCCL's threshold is the same.
+const ADAPTIVE_BYTES: u32 = 8192;
 
 /// What a work request was for. Its id is this, its queue, and a number whose meaning it gives.
 mod purpose {
@@ -134,8 +137,15 @@ impl Path {
         self.outgoing.local_key()
     }
 
-    pub fn connect(&mut self, peer: Offer) {
-        let outcome = self.nic_queues.connect(&peer.address);
+    /// The kernel waits just a second for the peer's answer to ARP, and a link that is opening can
+    /// afford to ask again. A timeout comes from the first queue, and so leaves all unconnected.
+    pub fn connect(&mut self, peer: Offer, link_is_open: bool) {
+        let mut outcome = self.nic_queues.connect(&peer.address);
+        for _ in 0..if link_is_open { 0 } else { ARP_RETRIES } {
+            if outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::TimedOut) {
+                outcome = self.nic_queues.connect(&peer.address);
+            }
+        }
         self.note(outcome);
         self.peer = Some(peer);
     }
@@ -175,7 +185,10 @@ impl Path {
             Cargo::Direct { source, in_host_memory, landing } => {
                 let (place, target) =
                     landing.map_or((Place::Slot, far_slot), |at| (Place::Output, at));
-                if message.repeats.is_some() {
+                // InfiniBand's adaptive routing passes over writes that carry an immediate.
+                let may_adapt =
+                    peer.address.gid.kind == GidKind::InfiniBand && source.len > ADAPTIVE_BYTES;
+                if message.repeats.is_some() && !may_adapt {
                     let operation = Operation::Notify(target, tag(place, message.repeats));
                     return self.add(queue, id, operation, source, in_host_memory);
                 }

@@ -18,6 +18,8 @@ use crate::nic::{Address, Failure, Nic};
 const PROBE_LIMIT: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+/// For ports that have never reached each other, where each try may stall the link for a second of ARP.
+const LONGEST_VAIN_PAUSE: Duration = Duration::from_secs(512);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -45,6 +47,7 @@ pub struct Rail {
     gid: GidKind,
     state: State,
     peer_has_probed: bool,
+    has_worked: bool,
     pause: Duration,
     /// Why the last path closed.
     pub diagnosis: String,
@@ -62,6 +65,7 @@ impl Rail {
             gid,
             state: State::Idle(None),
             peer_has_probed: false,
+            has_worked: false,
             pause: FIRST_PAUSE,
         }
     }
@@ -119,7 +123,7 @@ impl Rail {
                 None if !link.is_open => tracing::debug!("RDMA reaches {peer}: {route}"),
                 _ => tracing::info!("RDMA reaches {peer} again: {route}"),
             }
-            (self.state, self.pause) = (State::Up, FIRST_PAUSE);
+            (self.state, self.pause, self.has_worked) = (State::Up, FIRST_PAUSE, true);
             self.verdict.get_or_insert(true);
         }
         Ok(())
@@ -140,13 +144,14 @@ impl Rail {
                 }
                 link.sender.recover(index, &receipt)?;
                 self.state = State::Idle(Some(now + self.pause));
-                self.pause = LONGEST_PAUSE.min(2 * self.pause);
+                let longest = if self.has_worked { LONGEST_PAUSE } else { LONGEST_VAIN_PAUSE };
+                self.pause = longest.min(2 * self.pause);
                 self.verdict.get_or_insert(false);
             }
             (_, State::Closing, _) => {}
             (Step::Offer(offer), State::Idle(_), false) => {
                 if let Some(path) = self.open(index, link)? {
-                    path.connect(*offer);
+                    path.connect(*offer, link.is_open);
                     if path.failure.is_none() {
                         let answer = Step::Offer(Box::new(path.offer()));
                         link.channel.send(&Frame::Rail(index, answer), &[]);
@@ -155,7 +160,7 @@ impl Rail {
             }
             (Step::Offer(offer), State::Offered, true) => {
                 let path = self.path.as_mut().expect("an offered path exists");
-                path.connect(*offer);
+                path.connect(*offer, link.is_open);
                 if path.failure.is_none() {
                     link.channel.send(&Frame::Rail(index, Step::Ready), &[]);
                     self.probe();

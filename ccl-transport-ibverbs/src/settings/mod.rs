@@ -146,19 +146,9 @@ impl Settings {
         self.queue_pairs
     }
 
-    /// Sets that count, kept within 1 to 128. A link has the smaller of its two ends' counts.
-    pub fn set_queue_pairs(&mut self, count: usize) {
-        self.queue_pairs = count.clamp(1, MAX_QUEUE_PAIRS);
-    }
-
     /// How many slots a peer may have on their way to this rank, per link. `None` is a whole ring.
     pub fn credit_window(&self) -> Option<usize> {
         self.credit_window
-    }
-
-    /// Sets that window, kept within one slot and a whole ring.
-    pub fn set_credit_window(&mut self, slots: Option<usize>) {
-        self.credit_window = slots.map(|slots| slots.clamp(1, MAX_SLOTS));
     }
 
     /// The traffic class of data on RoCE: the DSCP times four, plus ECN bits that are never off.
@@ -167,13 +157,12 @@ impl Settings {
     }
 
     /// The traffic class of credits on RoCE.
-    pub fn credit_traffic_class(&self) -> u8 {
+    pub(crate) fn credit_traffic_class(&self) -> u8 {
         with_ecn(self.credit_class.unwrap_or(self.traffic_class))
     }
 
     /// The classes of data and credits on InfiniBand, where the low bits are not ECN.
-    #[doc(hidden)]
-    pub fn plain_traffic_classes(&self) -> [u8; 2] {
+    pub(crate) fn plain_traffic_classes(&self) -> [u8; 2] {
         [self.traffic_class, self.credit_class.unwrap_or(self.traffic_class)]
     }
 }

@@ -103,6 +103,13 @@ impl Settings {
         gids
     }
 
+    /// What stands for `old` in the port's table now. A GID may come back at another index after its
+    /// interface was down, and is then followed there, whatever index the settings name.
+    pub(crate) fn successor(&self, old: &Gid, port: &Port) -> Option<Gid> {
+        let moved = port.gids.iter().find(|gid| (gid.address, gid.kind) == (old.address, old.kind));
+        moved.cloned().or_else(|| self.gids(port).into_iter().find(|gid| gid.kind == old.kind))
+    }
+
     fn allows(&self, gid: &Gid) -> bool {
         if gid.kind == GidKind::InfiniBand {
             return true;

@@ -1,7 +1,6 @@
 //! A device context, its protection domain and its memory regions.
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
-use std::net::Ipv6Addr;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -9,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::{io, slice};
 
 use ccl_core::transport::{DeviceMemory, Span};
+use parking_lot::Mutex;
 
 use super::abi::*;
 use super::errors::{check, made, report_leak, with_memlock_advice};
@@ -21,6 +21,8 @@ pub struct Device {
     pub domain: *mut c_void,
     pub port: u8,
     up: AtomicBool,
+    /// Keeps an older answer about the port from overwriting a newer one.
+    querying: Mutex<()>,
 }
 
 // SAFETY: libibverbs lets any thread use a context and a protection domain.
@@ -32,7 +34,8 @@ impl Device {
     pub fn open(name: &str, port: u8) -> io::Result<Self> {
         let library = Library::get().map_err(io::Error::other)?;
         let context = open_context(library, name)?;
-        let mut device = Self { library, context, domain: ptr::null_mut(), port, up: true.into() };
+        let (up, querying) = (true.into(), Mutex::new(()));
+        let mut device = Self { library, context, domain: ptr::null_mut(), port, up, querying };
         // SAFETY: the context is open, and so is the descriptor that it owns.
         unsafe {
             rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw((*context.as_ptr()).async_fd), true)?;
@@ -43,7 +46,7 @@ impl Device {
     }
 
     pub fn status(&self) -> io::Result<ibv_port_attr> {
-        let mut status = ibv_port_attr::default();
+        let (_querying, mut status) = (self.querying.lock(), ibv_port_attr::default());
         // SAFETY: the context is open.
         let code =
             unsafe { (self.library.ibv_query_port)(self.context.as_ptr(), self.port, &mut status) };
@@ -62,15 +65,6 @@ impl Device {
             }
         }
         (!news || self.status().is_ok()) && self.up.load(Ordering::Relaxed)
-    }
-
-    pub fn gid(&self, index: u8) -> Option<Ipv6Addr> {
-        let mut gid = ibv_gid::default();
-        // SAFETY: the context is open.
-        let code = unsafe {
-            (self.library.ibv_query_gid)(self.context.as_ptr(), self.port, index.into(), &mut gid)
-        };
-        (code == 0).then(|| gid.raw.into())
     }
 
     /// GPU memory is tried as a dma-buf, and then through the GPU driver's peer-memory module.

@@ -57,7 +57,6 @@ functions! {
         ibv_close_device(*mut ibv_context) -> c_int;
         ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
         ibv_ack_async_event(*mut ibv_async_event);
-        ibv_query_gid(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
         ibv_alloc_pd(*mut ibv_context) -> *mut c_void;
         ibv_dealloc_pd(*mut c_void) -> c_int;
         ibv_reg_mr_iova2(*mut c_void, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;

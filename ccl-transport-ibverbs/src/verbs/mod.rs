@@ -53,15 +53,15 @@ impl VerbsNic {
         })
     }
 
-    /// A GID may move to another index when its interface goes down and up.
     fn current_gid(&self, kind: GidKind) -> io::Result<Gid> {
+        let lost = || io::Error::other(format!("{} has lost its GID", self.port));
         let mut gids = self.gids.lock();
-        let find = |gids: &[Gid]| gids.iter().find(|gid| gid.kind == kind).cloned();
-        if find(&gids).is_none_or(|gid| self.device.gid(gid.index) != Some(gid.address)) {
-            let port = self.sysfs.port(&self.port.device, self.port.number);
-            *gids = port.map(|port| self.settings.gids(&port)).unwrap_or_default();
+        let gid = gids.iter_mut().find(|gid| gid.kind == kind).ok_or_else(lost)?;
+        if self.sysfs.gid(&self.port, gid.index).as_ref() != Some(gid) {
+            let port = self.sysfs.port(&self.port.device, self.port.number).ok_or_else(lost)?;
+            *gid = self.settings.successor(gid, &port).ok_or_else(lost)?;
         }
-        find(&gids).ok_or_else(|| io::Error::other(format!("{} has lost its GID", self.port)))
+        Ok(gid.clone())
     }
 }
 
@@ -82,8 +82,10 @@ impl Nic for VerbsNic {
             Access::Target => target,
             Access::FlushedTarget => target | abi::ACCESS_REMOTE_READ,
         };
+        let is_strict = access != Access::Source
+            && span.memory().device().is_some_and(|gpu| gpu.needs_strict_order);
         // Safe for us, since we read nothing before its completion. A device that lacks it ignores it.
-        if self.settings.relaxed_ordering {
+        if self.settings.relaxed_ordering && !is_strict {
             flags |= abi::ACCESS_RELAXED_ORDERING;
         }
         // SAFETY: the caller's promise.

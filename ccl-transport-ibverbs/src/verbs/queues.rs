@@ -119,7 +119,8 @@ impl QueuePairs {
             pair =
                 unsafe { (self.device.library.ibv_create_qp)(self.device.domain, &mut attributes) };
             if !pair.is_null() {
-                self.inline_limit = max_inline_data;
+                // Some providers grant less than was asked for, instead of refusing.
+                self.inline_limit = max_inline_data.min(attributes.cap.max_inline_data);
                 break;
             }
         }
