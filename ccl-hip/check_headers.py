@@ -1,6 +1,7 @@
-"""Prints C that compiles only if src/sys.rs agrees with the ROCm headers on the include path."""
+"""Prints C that compiles only if src/sys.rs agrees with the ROCm headers in the folder given."""
 
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -79,12 +80,19 @@ def functions(source: str) -> Iterator[str]:
             yield holds(has_type(f"&{name}", arguments, result), release)
 
 
+def extended_launch(headers: Path) -> str:
+    """Its declaration as C, since its header is C++."""
+    text = (headers / "hip/hip_ext.h").read_text()
+    declaration: str = re.findall(r"hipError_t hipExtModuleLaunchKernel\(.*?\);", text, re.DOTALL)[0]
+    return re.sub(r"= \w+", "", declaration)
+
+
 def main() -> None:
     source = (Path(__file__).parent / "src/sys.rs").read_text()
     for items, keyword in [(constants, "pub const "), (aliases, "pub type ")]:
         if len(list(items(source))) != source.count(keyword):
             raise SystemExit(f"sys.rs: cannot read every `{keyword.strip()}`")
-    print(PRELUDE)
+    print(PRELUDE + extended_launch(Path(sys.argv[1])))
     for items in [constants, aliases, structs, functions]:
         print("\n".join(items(source)))
 

@@ -222,6 +222,7 @@ impl Driver for Cuda {
         blocks: u32,
         threads: u32,
         argument: &[u8],
+        then: Option<Event>,
     ) -> Result<()> {
         let (_current, mut arguments) = (self.enter()?, [argument.as_ptr() as *mut c_void]);
         let (function, arguments) = (self.function(), arguments.as_mut_ptr());
@@ -241,7 +242,8 @@ impl Driver for Cuda {
                     arguments,
                     ptr::null_mut()
                 )
-            )
+            )?;
+            then.map_or(Ok(()), |event| self.record(stream, event, false))
         }
     }
 

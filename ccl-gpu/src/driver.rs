@@ -112,13 +112,15 @@ pub trait Driver: Send + Sync {
     unsafe fn check_address(&self, address: usize, stream: Stream) -> Result<()>;
     /// Refuses another GPU's stream.
     unsafe fn check_stream(&self, stream: Stream) -> Result<()>;
-    /// Enqueues the kernel, whose one argument is copied from `argument`.
+    /// Enqueues the kernel, whose one argument is copied from `argument`. Outside a capture, its end
+    /// records `then`, in a way that depends on neither the stream's life nor its later captures.
     unsafe fn launch(
         &self,
         stream: Stream,
         blocks: u32,
         threads: u32,
         argument: &[u8],
+        then: Option<Event>,
     ) -> Result<()>;
 
     /// An event that keeps no time.

@@ -102,13 +102,9 @@ impl Order {
         launch.ticket = self.next_ticket();
         // SAFETY: the event is ours, and the caller vouches for the rest.
         unsafe {
-            self.driver.wait(stream, self.last.as_event(), false)?;
-            self.driver.launch(
-                stream,
-                launch.blocks,
-                launch.threads,
-                bytemuck::bytes_of(launch),
-            )?;
+            let (last, argument) = (self.last.as_event(), bytemuck::bytes_of(launch));
+            self.driver.wait(stream, last, false)?;
+            self.driver.launch(stream, launch.blocks, launch.threads, argument, Some(last))?;
         }
         self.tickets += 1;
         let mut traffic = self.traffic.lock();
@@ -126,8 +122,7 @@ impl Order {
                 .for_each(|link| link.ticket.store(self.tickets, Ordering::Release));
             self.inbox.wake();
         }
-        // SAFETY: as above.
-        unsafe { self.driver.record(stream, self.last.as_event(), false) }
+        Ok(())
     }
 
     /// # Safety
@@ -170,7 +165,13 @@ impl Order {
                     Arc::as_ptr(&graph.token) as *mut c_void,
                 )?;
             }
-            driver.launch(stream, launch.blocks, launch.threads, bytemuck::bytes_of(launch))?;
+            driver.launch(
+                stream,
+                launch.blocks,
+                launch.threads,
+                bytemuck::bytes_of(launch),
+                None,
+            )?;
             driver.record(stream, self.last.as_event(), true)?;
             driver.record(stream, graph.last.as_event(), false)
         }

@@ -26,6 +26,11 @@ struct Recording {
     count: usize,
 }
 
+/// 1 is `hipStreamLegacy`, the default stream, but some calls would take it for a pointer.
+fn raw(stream: Stream) -> hipStream_t {
+    if stream.0 == 1 { ptr::null_mut() } else { stream.0 as _ }
+}
+
 impl Hip {
     fn graphs(&self) -> Result<&GraphFunctions> {
         self.api.graphs.as_ref().map_err(|name| {
@@ -35,7 +40,7 @@ impl Hip {
 
     unsafe fn recording(&self, stream: Stream) -> Result<Option<Recording>> {
         // The default stream cannot be captured, and some runtimes refuse the question.
-        if stream.0 == 0 {
+        if raw(stream).is_null() {
             return Ok(None);
         }
         let (mut status, mut id, mut graph) = (0, 0, ptr::null_mut());
@@ -44,7 +49,7 @@ impl Hip {
             call!(
                 self.api,
                 hipStreamGetCaptureInfo_v2(
-                    stream.0 as _,
+                    raw(stream),
                     &mut status,
                     &mut id,
                     &mut graph,
@@ -77,7 +82,7 @@ impl Hip {
             count,
         )?;
         unsafe {
-            call!(self.api, hipStreamUpdateCaptureDependencies(stream.0 as _, &mut node, 1, set))
+            call!(self.api, hipStreamUpdateCaptureDependencies(raw(stream), &mut node, 1, set))
         }
     }
 }
@@ -101,13 +106,13 @@ impl Driver for Hip {
 
     unsafe fn allocate_on(&self, stream: Stream, bytes: usize) -> Result<usize> {
         let (_current, mut address) = (self.device.enter_relaxed()?, ptr::null_mut());
-        unsafe { call!(self.api, hipMallocAsync(&mut address, bytes.max(1), stream.0 as _))? };
+        unsafe { call!(self.api, hipMallocAsync(&mut address, bytes.max(1), raw(stream)))? };
         Ok(address as usize)
     }
 
     unsafe fn free_on(&self, stream: Stream, address: usize) -> Result<()> {
         let _current = self.device.enter_relaxed()?;
-        unsafe { call!(self.api, hipFreeAsync(address as _, stream.0 as _)) }
+        unsafe { call!(self.api, hipFreeAsync(address as _, raw(stream))) }
     }
 
     fn allocate_pinned(&self, bytes: usize) -> Result<usize> {
@@ -190,6 +195,8 @@ impl Driver for Hip {
         let mut memory = DeviceMemory::default();
         // No AMD GPU promises that a running kernel sees a NIC's writes once they are reported complete.
         memory.needs_flush = true;
+        // RCCL found that a read alone does not fence relaxed writes (ROCm/rccl#1570).
+        memory.needs_strict_order = true;
         let Some(functions) = &self.api.dma_buf else { return memory };
         let (mut file, mut offset) = (-1, 0);
         let export = functions.hsa_amd_portable_export_dmabuf;
@@ -218,7 +225,7 @@ impl Driver for Hip {
 
     unsafe fn check_stream(&self, stream: Stream) -> Result<()> {
         let (_current, ours) = (self.device.enter()?, self.device.id);
-        if unsafe { (self.api.functions.hipGetStreamDeviceId)(stream.0 as _) } == ours {
+        if unsafe { (self.api.functions.hipGetStreamDeviceId)(raw(stream)) } == ours {
             return Ok(());
         }
         Err(Error::Argument(format!(
@@ -232,26 +239,25 @@ impl Driver for Hip {
         blocks: u32,
         threads: u32,
         argument: &[u8],
+        then: Option<Event>,
     ) -> Result<()> {
         let (_current, mut arguments) = (self.device.enter()?, [argument.as_ptr() as *mut c_void]);
-        unsafe {
-            call!(
-                self.api,
-                hipModuleLaunchKernel(
-                    self.function as _,
-                    blocks,
-                    1,
-                    1,
-                    threads,
-                    1,
-                    1,
-                    0,
-                    stream.0 as _,
-                    arguments.as_mut_ptr(),
-                    ptr::null_mut()
-                )
-            )
-        }
+        let (function, stream, arguments) =
+            (self.function as _, raw(stream), arguments.as_mut_ptr());
+        let (api, no_extra, no_start) = (self.api, ptr::null_mut(), ptr::null_mut());
+        #[rustfmt::skip]
+        let launched = match then {
+            None => unsafe { call!(api, hipModuleLaunchKernel(
+                function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, no_extra,
+            )) },
+            // After hipEventRecord an event keeps a pointer to its stream, which later queries follow.
+            // A launch's own event keeps none. This call counts threads where the other counts blocks.
+            Some(event) => unsafe { call!(api, hipExtModuleLaunchKernel(
+                function, blocks * threads, 1, 1, threads, 1, 1, 0, stream, arguments, no_extra,
+                no_start, event.0 as _, 0,
+            )) },
+        };
+        launched
     }
 
     fn create_event(&self) -> Result<Event> {
@@ -261,13 +267,20 @@ impl Driver for Hip {
     }
 
     unsafe fn destroy_event(&self, event: Event) {
+        self.captured.lock().remove(&event.0);
         self.device.release(|| unsafe { call!(self.api, hipEventDestroy(event.0 as _)) });
     }
 
     unsafe fn record(&self, stream: Stream, event: Event, on_replay: bool) -> Result<()> {
         let (_current, api, event) = (self.device.enter()?, self.api, event.0 as hipEvent_t);
         if !on_replay {
-            return unsafe { call!(api, hipEventRecord(event, stream.0 as _)) };
+            let Some(Recording { last_nodes, count, .. }) = (unsafe { self.recording(stream)? })
+            else {
+                return unsafe { call!(api, hipEventRecord(event, raw(stream))) };
+            };
+            let nodes = (0..count).map(|index| unsafe { *last_nodes.add(index) } as usize);
+            self.captured.lock().insert(event as usize, nodes.collect());
+            return Ok(());
         }
         unsafe {
             self.append(stream, |node, graph, after, count| {
@@ -279,7 +292,14 @@ impl Driver for Hip {
     unsafe fn wait(&self, stream: Stream, event: Event, on_replay: bool) -> Result<()> {
         let (_current, api, event) = (self.device.enter()?, self.api, event.0 as hipEvent_t);
         if !on_replay {
-            return unsafe { call!(api, hipStreamWaitEvent(stream.0 as _, event, 0)) };
+            let Some(mut nodes) = self.captured.lock().get(&(event as usize)).cloned() else {
+                return unsafe { call!(api, hipStreamWaitEvent(raw(stream), event, 0)) };
+            };
+            let (first, count, add) =
+                (nodes.as_mut_ptr().cast(), nodes.len(), hipStreamAddCaptureDependencies);
+            return unsafe {
+                call!(api, hipStreamUpdateCaptureDependencies(raw(stream), first, count, add))
+            };
         }
         unsafe {
             self.append(stream, |node, graph, after, count| {
@@ -292,7 +312,6 @@ impl Driver for Hip {
         let _current = self.device.enter_relaxed()?;
         let status = unsafe { (self.api.functions.hipEventQuery)(event.0 as _) };
         if status == hipErrorNotReady {
-            self.api.forget_error();
             return Ok(false);
         }
         self.api.check("hipEventQuery", status).map(|()| true)
@@ -311,7 +330,7 @@ impl Driver for Hip {
         data: *mut c_void,
     ) -> Result<()> {
         let (_current, graphs) = (self.device.enter()?, self.graphs()?);
-        let status = unsafe { (graphs.hipLaunchHostFunc)(stream.0 as _, callback, data) };
+        let status = unsafe { (graphs.hipLaunchHostFunc)(raw(stream), callback, data) };
         self.api.check("hipLaunchHostFunc", status)
     }
 

@@ -25,6 +25,9 @@ pub struct Hip {
     pub(crate) device: Device,
     pub(crate) gpu: Gpu,
     pub(crate) function: usize,
+    /// The nodes that each event stands for within a capture. HIP's own way makes the waiting stream a
+    /// child of the event's, even of itself, and then recurses for ever when the capture ends.
+    pub(crate) captured: Mutex<BTreeMap<usize, Vec<usize>>>,
 }
 
 impl Hip {
@@ -69,6 +72,6 @@ impl Hip {
         }
         // The runtime's figure is an estimate. The compiler has made sure that one block fits.
         gpu.resident_blocks = (per_unit.max(1) * units) as usize;
-        Ok(Self { api, device, gpu, function: function as usize })
+        Ok(Self { api, device, gpu, function: function as usize, captured: Mutex::default() })
     }
 }

@@ -39,6 +39,7 @@ pub const hipMemoryTypeHost_rocm5: c_uint = 0;
 pub const hipMemoryTypeHost_rocm6: c_uint = 1;
 pub const hipMemoryTypeDevice_rocm5: c_uint = 1;
 pub const hipMemoryTypeDevice_rocm6: c_uint = 2;
+pub const hipStreamAddCaptureDependencies: c_uint = 0;
 pub const hipStreamCaptureModeThreadLocal: c_uint = 1;
 pub const hipStreamCaptureModeRelaxed: c_uint = 2;
 pub const hipStreamCaptureStatusActive: c_uint = 1;
@@ -68,6 +69,21 @@ pub struct hipPointerAttribute_t {
     pub allocationFlags: c_uint,
 }
 
+/// Older runtimes export this function by its C++ name alone.
+const MANGLED: (&str, &str) = (
+    "hipExtModuleLaunchKernel",
+    "_Z24hipExtModuleLaunchKernelP18ihipModuleSymbol_tjjjjjjmP12ihipStream_tPPvS4_P11ihipEvent_tS6_j",
+);
+
+/// # Safety
+///
+/// The function has the type `F`.
+unsafe fn symbol<F: Copy>(library: &Library, name: &'static str) -> Result<F, &'static str> {
+    let mut names = [name].into_iter().chain((name == MANGLED.0).then_some(MANGLED.1));
+    // SAFETY: passed on to the caller.
+    names.find_map(|name| Some(*unsafe { library.get::<F>(name) }.ok()?)).ok_or(name)
+}
+
 macro_rules! functions {
     (@returns) => { c_uint };
     (@returns $type:ty) => { $type };
@@ -80,7 +96,7 @@ macro_rules! functions {
             /// Or the name of a function that neither the library nor its dependencies have.
             pub fn find(library: &'static Library) -> Result<Self, &'static str> {
                 // SAFETY: the types are those of the headers, and the library is never unloaded.
-                Ok(Self { $($name: *unsafe { library.get(stringify!($name)) }.or(Err(stringify!($name)))?,)* })
+                Ok(Self { $($name: unsafe { symbol(library, stringify!($name)) }?,)* })
             }
         }
     };
@@ -103,6 +119,7 @@ functions! { Functions:
     hipModuleGetFunction(*mut hipFunction_t, hipModule_t, *const c_char);
     hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(*mut c_int, hipFunction_t, c_int, usize);
     hipModuleLaunchKernel(hipFunction_t, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, hipStream_t, *mut *mut c_void, *mut *mut c_void);
+    hipExtModuleLaunchKernel(hipFunction_t, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, usize, hipStream_t, *mut *mut c_void, *mut *mut c_void, hipEvent_t, hipEvent_t, c_uint);
     hipMalloc(*mut *mut c_void, usize);
     hipExtMallocWithFlags(*mut *mut c_void, usize, c_uint);
     hipFree(*mut c_void);

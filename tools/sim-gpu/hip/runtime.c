@@ -116,6 +116,15 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned gx, unsigned g
     ON_DEVICE(extra ? refuse("packed arguments are not simulated for HIP")
                     : cuLaunchKernel((CUfunction)function, gx, gy, gz, bx, by, bz, shared, (CUstream)stream, arguments, 0))
 
+// Its header is C++ alone. The grid is counted in threads.
+hipError_t hipExtModuleLaunchKernel(hipFunction_t function, uint32_t gx, uint32_t gy, uint32_t gz, uint32_t bx, uint32_t by, uint32_t bz,
+                                    size_t shared, hipStream_t stream, void **arguments, void **extra, hipEvent_t start, hipEvent_t stop,
+                                    uint32_t flags) {
+    if (start || flags || gx % bx || gy % by || gz % bz) return status(refuse("that kind of extended launch is not simulated"));
+    return hipModuleLaunchKernel(function, gx / bx, gy / by, gz / bz, bx, by, bz, shared, stream, arguments, extra)
+        ?: status(cuEventRecord((CUevent)stop, (CUstream)stream));
+}
+
 // Memory
 
 static int is_coherent(unsigned flags) {
@@ -185,7 +194,10 @@ hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned fla
 hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags)
     ON_DEVICE(cuEventCreate((CUevent *)event, flags & hipEventDisableTiming ? CU_EVENT_DISABLE_TIMING : 0))
 hipError_t hipEventDestroy(hipEvent_t event) ON_DEVICE(cuEventDestroy((CUevent)event))
-hipError_t hipEventQuery(hipEvent_t event) ON_DEVICE(cuEventQuery((CUevent)event))
+hipError_t hipEventQuery(hipEvent_t event) {
+    CUresult result = enter() ?: cuEventQuery((CUevent)event);
+    return result == CUDA_ERROR_NOT_READY ? hipErrorNotReady : status(result);
+}
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) ON_DEVICE(cuEventRecord((CUevent)event, (CUstream)stream))
 
 int hipGetStreamDeviceId(hipStream_t stream) {
