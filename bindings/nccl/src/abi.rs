@@ -1,12 +1,11 @@
 //! NCCL's C types, and their checked conversions.
 
-use std::env;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::mem::{MaybeUninit, offset_of};
 
 use ccl::{DataType, UniqueId};
 
-use crate::status::{Result, invalid, unsupported};
+use crate::status::{Result, invalid, setting, unsupported};
 
 /// The release of NCCL whose interface this is.
 pub const VERSION: c_int = 23207;
@@ -114,7 +113,7 @@ impl Config {
                 return Err(invalid(format_args!("config.blocking is {other}, not 0 or 1")));
             }
         };
-        match env::var("NCCL_COMM_BLOCKING").unwrap_or_default().trim() {
+        match setting("NCCL_COMM_BLOCKING").unwrap_or_default().trim() {
             "" => Ok(configured),
             "0" => Ok(false),
             "1" => Ok(true),

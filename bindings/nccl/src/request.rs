@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ccl::raw::{Call, Operation, Scalar, Stream, Transfer};
 use ccl::{Communicator, DataType, Pending};
@@ -32,6 +33,11 @@ pub struct Flight {
 }
 
 impl Flight {
+    /// Helps it along for at most `limit`, and says whether it has ended.
+    pub fn ends_within(&self, limit: Duration) -> bool {
+        self.on_host.as_ref().is_none_or(|pending| pending.wait_for(limit).unwrap_or(true))
+    }
+
     pub fn wait(self) -> Result<()> {
         Ok(self.on_host.map_or(Ok(()), Pending::wait)?)
     }
@@ -82,6 +88,11 @@ impl Request {
 
     pub fn is_transfer(&self) -> bool {
         matches!(self.work, Work::Transfers { .. })
+    }
+
+    /// Whether starting it reads its input at once, instead of in its turn.
+    pub fn scales_on_host(&self) -> bool {
+        self.stream.is_none() && matches!(self.work, Work::Collective { factor: Some(_), .. })
     }
 
     pub fn goes_with(&self, other: &Self) -> bool {

@@ -1,14 +1,38 @@
 //! The order in which a group's requests start.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
-use crate::request::Request;
+use crate::request::{Flight, Request};
 use crate::status::Result;
 
+/// How long one communicator's held requests wait before the others' get a look.
+const TURN: Duration = Duration::from_millis(5);
+
 /// Starts all before it waits for any, and returns the first failure once none is in flight on the host.
+///
+/// A request that scales on the host may read what earlier ones write, so it and its communicator's
+/// later ones are held until those have ended. Other communicators go on, since peers may need them first.
 pub fn run_all(requests: Vec<Request>) -> Result<()> {
-    let flights = Vec::from_iter(interleave(fuse(requests)).map(Request::start));
-    Vec::from_iter(flights.into_iter().map(|flight| flight?.wait())).into_iter().collect()
+    let mut flights: Vec<(_, Result<Flight>)> = Vec::new();
+    let mut waiting = Vec::from_iter(interleave(fuse(requests)));
+    while !waiting.is_empty() {
+        let mut held = HashSet::new();
+        for request in std::mem::take(&mut waiting) {
+            let comm = request.comm.handle;
+            let mut earlier =
+                flights.iter().filter(|(other, _)| *other == comm).flat_map(|(_, flight)| flight);
+            if held.contains(&comm)
+                || request.scales_on_host() && !earlier.all(|flight| flight.ends_within(TURN))
+            {
+                held.insert(comm);
+                waiting.push(request);
+            } else {
+                flights.push((comm, request.start()));
+            }
+        }
+    }
+    Vec::from_iter(flights.into_iter().map(|(_, flight)| flight?.wait())).into_iter().collect()
 }
 
 /// Makes one request of each communicator's sends and receives, so that they progress together. These

@@ -115,9 +115,18 @@ pub fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     })
 }
 
+/// A variable as the library reads it, NCCL's settings files included.
+pub fn setting(name: &str) -> Option<String> {
+    match ccl::Options::from_env() {
+        Ok(options) => options.variable(name).map(String::from),
+        // Some other setting is bad, which is itself worth logging.
+        Err(_) => env::var(name).ok(),
+    }
+}
+
 fn is_logging() -> bool {
-    let level = env::var("CCL_LOG").or_else(|_| env::var("NCCL_DEBUG")).unwrap_or_default();
-    !["", "0", "off", "none", "false", "version"].contains(&level.trim().to_lowercase().as_str())
+    let level = setting("CCL_LOG").or_else(|| setting("NCCL_DEBUG")).unwrap_or_default();
+    !["", "0", "off", "none", "false", "version"].contains(&level.to_lowercase().as_str())
 }
 
 static LAST_IN_PROCESS: Mutex<String> = Mutex::new(String::new());

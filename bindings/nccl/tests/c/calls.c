@@ -100,6 +100,15 @@ static void pre_multiplied_sums(void) {
     INVALID(ncclAllReduce(input, input, 1, ncclFloat, now, comm, NULL), "made for i32");
     INVALID(ncclAllReduce(input, input, 1, ncclInt, now, other, NULL), "for this communicator");
 
+    /* The second call scales what the first has yet to write. */
+    int one = 1, sum = 0, scaled = 0;
+    if (rank == 0) usleep(20000);
+    OK(ncclGroupStart());
+    OK(ncclAllReduce(&one, &sum, 1, ncclInt, ncclSum, comm, NULL));
+    OK(ncclAllReduce(&sum, &scaled, 1, ncclInt, now, comm, NULL));
+    OK(ncclGroupEnd());
+    CHECK(scaled == 3 * (1 + 2 + 3));
+
     OK(ncclGroupStart());
     OK(ncclReduceScatter(input, prepare(0), N, ncclInt, later, comm, NULL));
     OK(ncclRedOpDestroy(later, comm));
