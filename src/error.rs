@@ -29,6 +29,8 @@ impl fmt::Display for Peer {
 /// After an error for which [`is_usage`](Self::is_usage) holds, nothing was sent and the communicator
 /// is as it was. After any other from a collective, a send or a receive, the communicator has failed,
 /// and every later call gives that error.
+///
+/// Its serialised form, like [`Peer`]'s, is for the ranks of one job, and may change between releases.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages say what the fields are")]

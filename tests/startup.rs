@@ -282,3 +282,26 @@ fn a_job_on_one_host_listens_only_locally() {
         run_to_the_end(ranks);
     }
 }
+
+#[test]
+fn threads_that_run_out_of_descriptors_say_so() {
+    use rustix::process::{Resource, Rlimit, setrlimit};
+    rank_main(|| {
+        let options = ccl::Options::from_env().unwrap().timeout(Duration::from_secs(3600));
+        setrlimit(Resource::Nofile, Rlimit { current: Some(64), maximum: Some(64) }).unwrap();
+        println!("refused: {}", options.join_threads(100).unwrap_err());
+    });
+    all_are_refused(Job::new(1).start(), &["Too many open files"]);
+}
+
+#[test]
+fn a_process_that_exits_leaves_no_metrics_behind() {
+    rank_main(|| {
+        std::mem::forget(Communicator::from_env().unwrap());
+        let folder = std::env::var("CCL_STATS_DIR").unwrap();
+        assert_eq!(std::fs::read_dir(folder).unwrap().count(), 1);
+    });
+    let folder = tempfile::tempdir().unwrap();
+    Job::new(1).env("CCL_STATS_DIR", folder.path().display()).run();
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}

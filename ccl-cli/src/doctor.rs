@@ -8,7 +8,7 @@ use anyhow::Result;
 /// Check this host's GPUs, NICs and settings
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exits 0 if nothing is wrong, 1 for a warning, and 2 if jobs would not start."
+    after_help = "Exits 0 if nothing is wrong, 1 for a warning, 2 if jobs would not start, and 3 if it could not run."
 )]
 pub struct Args {
     /// Print JSON instead of text

@@ -20,8 +20,25 @@ enum Command {
     Validate(validate::Args),
 }
 
+/// The status of a command that gives verdicts, when it has none to give.
+const COULD_NOT_RUN: u8 = 3;
+
+/// Whether 1 and 2 are this command's verdicts, and so cannot stand for its own failures.
+fn gives_verdicts() -> bool {
+    std::env::args_os().nth(1).is_some_and(|name| name == "validate" || name == "doctor")
+}
+
+/// Ends the program over its command line.
+fn refuse<T>(error: clap::Error) -> T {
+    if error.use_stderr() && gives_verdicts() {
+        let _ = error.print();
+        std::process::exit(COULD_NOT_RUN.into());
+    }
+    error.exit()
+}
+
 fn main() -> ExitCode {
-    let outcome = match Command::try_parse().unwrap_or_else(validate::refuse) {
+    let outcome = match Command::try_parse().unwrap_or_else(refuse) {
         Command::Run(args) => run::main(args),
         Command::Plan(args) => plan::main(args),
         Command::Doctor(args) => doctor::main(args),
@@ -32,7 +49,7 @@ fn main() -> ExitCode {
         Some(io::ErrorKind::BrokenPipe) => ExitCode::from(128 + libc::SIGPIPE as u8),
         _ => {
             ccl_cli::complain("ccl", format_args!("{error:#}"));
-            ExitCode::FAILURE
+            if gives_verdicts() { COULD_NOT_RUN.into() } else { ExitCode::FAILURE }
         }
     })
 }

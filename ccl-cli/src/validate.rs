@@ -11,7 +11,8 @@ use ccl_fabric::report::Report;
 use ccl_fabric::thresholds::Thresholds;
 use ccl_fabric::validate::{self, Config, Observer, Phase, Team};
 
-const COULD_NOT_RUN: u8 = 3;
+use crate::COULD_NOT_RUN;
+
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
@@ -71,15 +72,6 @@ fn time_up_to(
 fn message_size(text: &str) -> Result<usize, String> {
     let bytes = Some(ccl::parse::size(text)?).filter(|bytes| (4..=4 << 30).contains(bytes));
     bytes.map(|bytes| bytes & !3).ok_or("expected 4 bytes to 4G".into())
-}
-
-/// Ends the program over its command line. To `ccl validate`, clap's status of 2 means "critical".
-pub fn refuse<T>(error: clap::Error) -> T {
-    if error.use_stderr() && std::env::args_os().nth(1).is_some_and(|name| name == "validate") {
-        let _ = error.print();
-        std::process::exit(COULD_NOT_RUN.into());
-    }
-    error.exit()
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {

@@ -3,6 +3,10 @@
 //! Both ends map the same two rings, so a message costs no system call. The memory is a `memfd`
 //! passed over the link's Unix socket: it has no name, needs no `/dev/shm`, and goes when the last
 //! process that maps it does.
+//!
+//! Programs use the `ccl` library instead.
+
+#![doc(hidden)]
 
 mod exposure;
 mod files;

@@ -3,6 +3,10 @@
 //! A link is one connection, so that each direction's acknowledgements ride on the other's data.
 //! Every message is a 24-byte header (signature and length, little-endian) and then its bytes. The
 //! socket's own window is the flow control: nothing is read until the executor asks for it.
+//!
+//! Programs use the `ccl` library instead.
+
+#![doc(hidden)]
 
 mod receiver;
 mod sender;

@@ -91,17 +91,14 @@ impl Communicator {
         O: BufferMut<Element = I::Element> + ?Sized,
     {
         let (input, output) = (input.view(), output.view_mut());
-        let sends = self.core.place.pack("the input", &input, send_counts)?;
-        let receives = self.core.place.pack("the output", &output, recv_counts)?;
-        let operation = Operation::uneven(
-            input.data_type,
-            input.address as _,
-            &sends,
-            output.address as _,
-            &receives,
-        );
-        // SAFETY: the ranges fill the buffers, which are borrowed.
-        unsafe { self.call_raw(operation, device::stream_of([&output, &input])?) }
+        self.core.place.describe_uneven(
+            (&input, send_counts),
+            (&output, recv_counts),
+            |operation| {
+                // SAFETY: the operation stays within the buffers, which are borrowed.
+                unsafe { self.call_raw(operation, device::stream_of([&output, &input])?) }
+            },
+        )
     }
 
     /// Copies the root's `buffer` to every other rank's.

@@ -1,7 +1,7 @@
 //! A communicator's parts, and their life from assembly to closing.
 
 use std::io::{self, ErrorKind};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use ccl_core::algorithm::{Planner, Topology};
@@ -14,10 +14,11 @@ use super::shrink::History;
 use super::{Lineage, Membership, tuning};
 use crate::control::{self, ControlThread, Health};
 use crate::device::Device;
-use crate::engine::{Engine, Progress, Tickets, Work};
+use crate::engine::{Engine, Progress, Tickets};
 use crate::links::{Peers, Traffic, Transports};
 use crate::log::Log;
 use crate::net::{Admitted, Presence, Purpose};
+use crate::stats::Exporter;
 use crate::{Error, Options, Result};
 
 /// How long calls in flight get to finish when their communicator is dropped.
@@ -36,6 +37,7 @@ pub(crate) struct Core {
     pub device: Device,
     pub transfers: Arc<Engine>,
     progress: Arc<Progress>,
+    pub(super) exporter: OnceLock<Option<Exporter>>,
     pub(super) control: Arc<ControlThread>,
     pub(super) shrinks: Mutex<History>,
     /// The communicator that a shrink of this one is trying, which an abort must reach too.
@@ -87,6 +89,7 @@ impl Core {
             device: Device::default(),
             transfers,
             progress,
+            exporter: OnceLock::new(),
             control,
             lineage: Mutex::new(Some(lineage)),
             process: Process::current(),
@@ -151,8 +154,7 @@ impl Core {
     ) -> Result<(&Arc<Engine>, Tickets)> {
         self.check_process()?;
         match request {
-            Request::Collective { call, input, output, in_place, uneven } => {
-                let work = Work { call, input, output, in_place, uneven };
+            Request::Collective(work) => {
                 // SAFETY: passed on to the caller.
                 Ok((&self.collectives, unsafe { self.collectives.submit(&work, runs_now) }?))
             }
@@ -253,6 +255,7 @@ impl Core {
         self.device.close();
         self.progress.stop();
         self.end_calls();
+        self.exporter.get().into_iter().flatten().for_each(Exporter::stop);
     }
 }
 

@@ -24,7 +24,7 @@ pub(crate) use self::lineage::{Lineage, Membership};
 pub(crate) use self::request::Request;
 pub use self::shrink::Survivors;
 pub use self::started::Pending;
-use crate::stats::Monitor;
+use crate::stats::{Collector, Exporter};
 use crate::{Element, Error, Options, Peer, Result, SharedBuffer, Store, TransportKind, UniqueId};
 
 /// One rank's handle on a group of ranks that make calls together.
@@ -36,7 +36,7 @@ use crate::{Element, Error, Options, Peer, Result, SharedBuffer, Store, Transpor
 /// still in flight a moment later are aborted.
 pub struct Communicator {
     pub(crate) core: Arc<Core>,
-    pub(crate) monitor: Monitor,
+    pub(crate) collector: Arc<Collector>,
 }
 
 impl Communicator {
@@ -66,7 +66,9 @@ impl Communicator {
     fn unconnected(membership: Membership) -> Result<Self> {
         let core = Arc::new(Core::new(membership).map_err(Error::system("set up a communicator"))?);
         exit::watch(&core);
-        Ok(Self { monitor: Monitor::start(&core), core })
+        let collector = Arc::new(Collector::new(&core));
+        core.exporter.get_or_init(|| Exporter::start(&core, &collector));
+        Ok(Self { core, collector })
     }
 
     fn connect(&self) -> Result<()> {
@@ -89,12 +91,7 @@ impl Communicator {
 
     /// This rank's number among the ranks on its host, by which to choose a GPU.
     pub fn local_rank(&self) -> usize {
-        self.core
-            .peers
-            .roster
-            .host_ranks(self.rank())
-            .take_while(|&rank| rank < self.rank())
-            .count()
+        self.core.peers.roster.local_rank(self.rank())
     }
 
     /// The number of ranks on this host.
@@ -133,13 +130,11 @@ impl Communicator {
     /// registrations. Any thread may call it at any time.
     pub fn abort(&self) {
         self.core.abort();
-        self.monitor.stop();
     }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        self.monitor.stop();
         self.core.leave();
     }
 }

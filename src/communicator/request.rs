@@ -5,21 +5,14 @@ use std::ops::Range;
 use ccl_core::call::{Call, Collective};
 
 use crate::buffer::View;
+use crate::engine::Work;
 use crate::raw::{Kind, Operation, Transfer};
 use crate::{DataType, Error, Op, Result};
 
 /// An operation whose arguments are in order.
 #[derive(Clone, Debug)]
 pub(crate) enum Request<'a> {
-    Collective {
-        call: Call,
-        /// Addresses. A buffer that this rank does not use is empty.
-        input: Range<usize>,
-        output: Range<usize>,
-        in_place: bool,
-        /// For an uneven exchange, the elements that go to each rank and that come from each.
-        uneven: Option<[&'a [Range<usize>]; 2]>,
-    },
+    Collective(Work<'a>),
     Transfers(&'a [Transfer]),
 }
 
@@ -85,7 +78,7 @@ impl Place {
                 "{call}: the input and output overlap, but not as working in place needs"
             )));
         }
-        Ok(Request::Collective { call, input, output, in_place, uneven: None })
+        Ok(Request::Collective(Work { call, input, output, in_place, uneven: None }))
     }
 
     fn check_uneven(
@@ -120,7 +113,7 @@ impl Place {
                 "{call}: a range of the output overlaps another, or the input"
             )));
         }
-        Ok(Request::Collective { call, input, output, in_place: false, uneven: Some(ranges) })
+        Ok(Request::Collective(Work { call, input, output, in_place: false, uneven: Some(ranges) }))
     }
 
     /// Works out a collective's count from its buffers. With no `input`, it works in place in `output`.
@@ -167,13 +160,21 @@ impl Place {
         Ok(Operation(Kind::Collective { call, input: input.address, output: output.address }))
     }
 
-    /// Lays `counts` end to end in `buffer`, which they must fill.
-    pub(super) fn pack(
+    /// Lends `make` an uneven exchange whose shares, of these counts, fill the input and the output.
+    pub(super) fn describe_uneven<T>(
         self,
-        name: &str,
-        buffer: &View<'_>,
-        counts: &[usize],
-    ) -> Result<Vec<Range<usize>>> {
+        (input, send_counts): (&View<'_>, &[usize]),
+        (output, recv_counts): (&View<'_>, &[usize]),
+        make: impl FnOnce(Operation<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let sends = self.pack("the input", input, send_counts)?;
+        let receives = self.pack("the output", output, recv_counts)?;
+        let (from, to) = (input.address as _, output.address as _);
+        make(Operation::uneven(input.data_type, from, &sends, to, &receives))
+    }
+
+    /// Lays `counts` end to end in `buffer`, which they must fill.
+    fn pack(self, name: &str, buffer: &View<'_>, counts: &[usize]) -> Result<Vec<Range<usize>>> {
         check_len(
             Collective::AllToAllUneven,
             &format!("the list of counts for {name}"),

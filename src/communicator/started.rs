@@ -112,17 +112,13 @@ impl Communicator {
     {
         self.start((input, output), |(input, output)| {
             let (input, output) = (input.view(), output.view_mut());
-            let sends = self.core.place.pack("the input", &input, send_counts)?;
-            let receives = self.core.place.pack("the output", &output, recv_counts)?;
-            let operation = Operation::uneven(
-                input.data_type,
-                input.address as _,
-                &sends,
-                output.address as _,
-                &receives,
-            );
-            // SAFETY: the ranges fill the buffers, which `start` keeps.
-            unsafe { self.launch(operation, device::stream_of([&output, &input])?, Duration::ZERO) }
+            let stream = device::stream_of([&output, &input])?;
+            // SAFETY: the operation stays within the buffers, which `start` keeps.
+            self.core.place.describe_uneven(
+                (&input, send_counts),
+                (&output, recv_counts),
+                |operation| unsafe { self.launch(operation, stream, Duration::ZERO) },
+            )
         })
     }
 

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::team::{Crew, Together};
 use super::{Attached, local_error, shared_error};
 use crate::communicator::{Core, exit, tuning};
-use crate::settings::parse;
+use crate::settings::{Environment, parse};
 use crate::{Communicator, Error, Result, TransportKind};
 
 /// A GPU that a communicator can be [attached](Communicator::attach) to.
@@ -81,7 +81,8 @@ impl Communicator {
         }
         // A rank that cannot go on must still meet the others, to tell them so.
         let mut settings = defaults(core);
-        let read = read_settings(core, &mut settings);
+        let read =
+            Wishes::read(&core.options.environment).map(|wishes| wishes.apply(&mut settings));
         let driver = read
             .clone()
             .map_err(|error| ccl_gpu::Error::Device(error.to_string()))
@@ -142,17 +143,31 @@ fn defaults(core: &Core) -> Settings {
     }
 }
 
-fn read_settings(core: &Core, settings: &mut Settings) -> Result<()> {
-    let env = &core.options.environment;
-    let blocks = |text: &str| parse::within(parse::number(text)?, 1..=Settings::MAX_BLOCKS);
-    let at_most =
-        env.parse(&["NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS"], parse::number)?.unwrap_or(usize::MAX);
-    settings.tuning.lanes = env
-        .parse(&["CCL_GPU_BLOCKS"], blocks)?
-        .unwrap_or(settings.tuning.lanes.min(at_most).max(1));
-    let disabled = env.parse(&["NCCL_P2P_DISABLE"], parse::boolean)?.unwrap_or(false);
-    settings.peer_access = env.parse(&["CCL_GPU_P2P"], parse::boolean)?.unwrap_or(!disabled);
-    let arena = |text: &str| parse::within(parse::size(text)?, 1 << 20..=64 << 30);
-    settings.arena_bytes = env.parse(&["CCL_GPU_ARENA"], arena)?.unwrap_or(settings.arena_bytes);
-    Ok(())
+/// What the settings ask of GPUs.
+pub(crate) struct Wishes {
+    blocks: Option<usize>,
+    most_blocks: Option<usize>,
+    peer_access: bool,
+    arena_bytes: Option<usize>,
+}
+
+impl Wishes {
+    pub fn read(env: &Environment) -> Result<Self> {
+        let blocks = |text: &str| parse::within(parse::number(text)?, 1..=Settings::MAX_BLOCKS);
+        let arena = |text: &str| parse::within(parse::size(text)?, 1 << 20..=64 << 30);
+        let disabled = env.parse(&["NCCL_P2P_DISABLE"], parse::boolean)?.unwrap_or(false);
+        Ok(Self {
+            blocks: env.parse(&["CCL_GPU_BLOCKS"], blocks)?,
+            most_blocks: env.parse(&["NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS"], parse::number)?,
+            peer_access: env.parse(&["CCL_GPU_P2P"], parse::boolean)?.unwrap_or(!disabled),
+            arena_bytes: env.parse(&["CCL_GPU_ARENA"], arena)?,
+        })
+    }
+
+    fn apply(self, settings: &mut Settings) {
+        let capped = settings.tuning.lanes.min(self.most_blocks.unwrap_or(usize::MAX)).max(1);
+        settings.tuning.lanes = self.blocks.unwrap_or(capped);
+        settings.peer_access = self.peer_access;
+        settings.arena_bytes = self.arena_bytes.unwrap_or(settings.arena_bytes);
+    }
 }

@@ -12,11 +12,12 @@ use ccl_gpu::{Executor, Path};
 use parking_lot::{Mutex, RwLock};
 
 pub use self::attach::Gpu;
+pub(crate) use self::attach::Wishes;
 pub use self::local::{Allocation, Scalar, Scratch};
 use self::team::Crew;
 pub(crate) use self::usage::{DeviceUse, stream_of};
 use crate::communicator::{Core, Request};
-use crate::engine::Direction;
+use crate::engine::{Direction, Work};
 use crate::raw::{Stream, Transfer};
 use crate::stats::Meter;
 use crate::{Communicator, Error, Result};
@@ -53,7 +54,7 @@ impl Device {
         // SAFETY: passed on to the caller.
         let enqueued = unsafe {
             match request {
-                Request::Collective { call, input, output, in_place, uneven } => {
+                Request::Collective(Work { call, input, output, in_place, uneven }) => {
                     let used = [&input, &output].into_iter().filter(|buffer| !buffer.is_empty());
                     let stream = attached.check(used.map(|buffer| buffer.start), stream)?;
                     let signature = core.collectives.record(&call, Signature::on_device)?;

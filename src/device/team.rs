@@ -197,7 +197,7 @@ impl Opener for DeviceOpener {
             self.network.upgrade().ok_or_else(|| io::Error::other("the communicator has ended"))?;
         network.open(id, |geometry, rings| {
             let mut request = LinkRequest::new(&name, leads, geometry);
-            request.local_rank = roster.host_ranks(rank).take_while(|&other| other < rank).count();
+            request.local_rank = roster.local_rank(rank);
             (request.channel, request.device) = (channel, Some(rings));
             self.transports.get(kind)?.open(&request, wire)
         })

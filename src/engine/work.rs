@@ -10,9 +10,10 @@ use crate::raw::Transfer;
 use crate::shared;
 
 /// A collective.
+#[derive(Clone, Debug)]
 pub(crate) struct Work<'a> {
     pub call: Call,
-    /// Addresses.
+    /// Addresses. A buffer that this rank does not use is empty.
     pub input: Range<usize>,
     pub output: Range<usize>,
     pub in_place: bool,

@@ -56,7 +56,7 @@ impl Opener for HostOpener {
             route.channel
         );
         let mut request = LinkRequest::new(&peer, leads, self.geometry(route));
-        request.local_rank = roster.host_ranks(rank).take_while(|&other| other < rank).count();
+        request.local_rank = roster.local_rank(rank);
         request.channel = route.channel;
         Ok(Port::new(route.peer, self.transports.get(kind)?.open(&request, wire)?))
     }

@@ -3,18 +3,15 @@
 use std::sync::Arc;
 
 use ccl_core::transport::Transport;
-use ccl_transport_ibverbs::{Ibverbs, SettingError, Settings};
+use ccl_transport_ibverbs::{Ibverbs, Settings};
 
-use crate::{Error, Options, Result, TransportKind};
+use crate::{Options, Result, TransportKind};
 
 pub(super) const SETTINGS: &[&str] = Settings::VARIABLES;
 
 /// The transport, or why there is none. A bad setting is an error.
 pub(super) fn detect(options: &Options) -> Result<Result<Arc<dyn Transport>, String>> {
-    let settings = Settings::from_lookup(|name| options.environment.get(name).map(String::from))
-        .map_err(|SettingError { variable, value, expected, .. }| {
-            Error::setting(&variable, value, format!("expected {expected}"))
-        })?;
+    let settings = options.rdma()?;
     let forced = options.transport == Some(TransportKind::Ibverbs);
     Ok(match Ibverbs::new(settings, forced) {
         Ok(transport) => {

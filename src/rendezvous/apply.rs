@@ -26,16 +26,16 @@ pub(super) const CHILD_TIME: Duration = Duration::from_secs(10);
 pub(super) const MARGIN: Duration = Duration::from_millis(250);
 const CANCEL_CHECK: Duration = Duration::from_millis(20);
 
-/// `parent` is the communicator that is growing, whose failure ends the wait. The flag says whether
-/// any rank has one.
+/// `parent` is the communicator that is growing, and the returned flag says whether any rank has one.
 pub(super) fn join(
     options: &Options,
     venue: &Venue,
     rank: usize,
     size: usize,
     parent: Option<&Core>,
+    cancelled: &Arc<AtomicBool>,
 ) -> Result<(Membership, bool)> {
-    let cancelled = parent.map_or_else(Arc::default, |parent| parent.health.failed.clone());
+    let cancelled = cancelled.clone();
     let parent = parent.map(Core::lineage).transpose()?;
     let log = Log::new(options.log, rank);
     let _log = log.enter();
@@ -125,6 +125,11 @@ impl Applicant<'_> {
                         ) =>
                     {
                         return Err(self.unreachable(error));
+                    }
+                    Err(error)
+                        if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) =>
+                    {
+                        return Err(Error::system(&format!("connect to {}", self.venue))(error));
                     }
                     Err(error) if Instant::now() < self.deadline || reason.is_empty() => {
                         reason = error.to_string()

@@ -18,6 +18,11 @@ mod slurm;
 mod store;
 mod venue;
 
+use std::ops::Range;
+use std::panic::resume_unwind;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread;
 use std::time::Duration;
 
 use ccl_core::call::MAX_RANKS;
@@ -29,6 +34,7 @@ pub(crate) use self::roster::{Member, Roster};
 pub use self::store::Store;
 use self::venue::Venue;
 use crate::communicator::Core;
+use crate::settings::Environment;
 use crate::{Communicator, Error, Options, Result};
 
 /// What a rank tells the registrar.
@@ -120,21 +126,35 @@ impl Options {
     /// ```
     pub fn join_threads(&self, size: usize) -> Result<Vec<Communicator>> {
         check_place(0, size)?;
-        let id = &UniqueId::listen(self, id::Reach::ThisHost)?;
-        std::thread::scope(|scope| {
+        self.join_ranks(&UniqueId::listen(self, id::Reach::ThisHost)?, 0..size, size)
+    }
+
+    /// Joins as each of `ranks` at once. The first to fail ends the others' wait.
+    #[doc(hidden)]
+    pub fn join_ranks(
+        &self,
+        id: &UniqueId,
+        ranks: Range<usize>,
+        size: usize,
+    ) -> Result<Vec<Communicator>> {
+        let (cancelled, first_error) = (&Arc::<AtomicBool>::default(), OnceLock::new());
+        let fail = |error| {
+            first_error.get_or_init(|| error);
+            cancelled.store(true, Ordering::Release);
+        };
+        let join = &|rank| {
+            self.join_unless(cancelled, Venue::Id(id.clone()), rank, size).map_err(fail).ok()
+        };
+        let joined = thread::scope(|scope| {
             let start = |rank| {
-                std::thread::Builder::new()
-                    .spawn_scoped(scope, move || self.join_id(id, rank, size))
+                let thread = thread::Builder::new().spawn_scoped(scope, move || join(rank));
+                thread.map_err(Error::system("start a thread")).map_err(fail).ok()
             };
-            let ranks: Vec<_> = (0..size)
-                .map(start)
-                .collect::<Result<_, _>>()
-                .map_err(Error::system("start a thread"))?;
-            ranks
-                .into_iter()
-                .map(|rank| rank.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-                .collect()
-        })
+            let threads = Vec::from_iter(ranks.map_while(start));
+            let ends = threads.into_iter().map(|thread| thread.join());
+            ends.filter_map(|end| end.unwrap_or_else(|panic| resume_unwind(panic))).collect()
+        });
+        first_error.into_inner().map_or(Ok(joined), Err)
     }
 
     /// Like [`UniqueId::new`], with these options' interfaces and token.
@@ -143,9 +163,19 @@ impl Options {
     }
 
     fn join(&self, venue: Venue, rank: usize, size: usize) -> Result<Communicator> {
+        self.join_unless(&Arc::default(), venue, rank, size)
+    }
+
+    fn join_unless(
+        &self,
+        cancelled: &Arc<AtomicBool>,
+        venue: Venue,
+        rank: usize,
+        size: usize,
+    ) -> Result<Communicator> {
         check_place(rank, size)?;
         self.validate()?;
-        let (membership, is_growing) = apply::join(self, &venue, rank, size, None)?;
+        let (membership, is_growing) = apply::join(self, &venue, rank, size, None, cancelled)?;
         let comm = Communicator::assemble(membership)?;
         if is_growing {
             comm.core.collectives.confirm()?;
@@ -155,12 +185,16 @@ impl Options {
 
     /// Joins with the rank that this has in `parent`.
     pub(crate) fn rejoin(&self, id: &UniqueId, size: usize, parent: &Core) -> Result<Communicator> {
-        let joined =
-            apply::join(self, &Venue::Id(id.clone()), parent.place.rank, size, Some(parent));
+        let (venue, failed) = (Venue::Id(id.clone()), &parent.health.failed);
+        let joined = apply::join(self, &venue, parent.place.rank, size, Some(parent), failed);
         Communicator::assemble(
             joined.map_err(|error| parent.health.check().err().unwrap_or(error))?.0,
         )
     }
+}
+
+pub(crate) fn check_address(env: &Environment) -> Result<()> {
+    env.parse(&["CCL_ADDR"], |address| Venue::at(address, "")).map(drop)
 }
 
 fn check_place(rank: usize, size: usize) -> Result<()> {

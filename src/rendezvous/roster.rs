@@ -63,6 +63,11 @@ impl Roster {
         (0..self.size()).filter(move |&other| self.same_host(rank, other))
     }
 
+    /// The number of `rank` among the ranks of its host.
+    pub fn local_rank(&self, rank: usize) -> usize {
+        self.host_ranks(rank).take_while(|&other| other < rank).count()
+    }
+
     /// Each rank's host, numbered in order of appearance.
     pub fn hosts(&self) -> Vec<u32> {
         let mut numbers = HashMap::new();

@@ -8,6 +8,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use ccl_core::algorithm::AlgorithmChoice;
+use ccl_transport_ibverbs::{SettingError, Settings};
 use tracing::level_filters::LevelFilter;
 
 pub(crate) use self::environment::Environment;
@@ -159,9 +160,11 @@ impl Options {
         Self { reproducible, ..self }
     }
 
-    /// The job's secret, which every connection must prove that it knows.
+    /// The job's secret, which every connection must prove that it knows. As in `CCL_TOKEN`, spaces
+    /// around it are ignored, and an empty one is none.
     pub fn token(self, token: impl Into<String>) -> Self {
-        Self { token: Some(Token(token.into())), ..self }
+        let token = token.into().trim().to_owned();
+        Self { token: (!token.is_empty()).then_some(Token(token)), ..self }
     }
 
     /// A variable as these options read it.
@@ -180,6 +183,26 @@ impl Options {
     #[doc(hidden)]
     pub fn misspelt_variables(&self) -> Vec<(&str, &str)> {
         self.environment.misspelt(crate::links::Transports::SETTINGS)
+    }
+
+    /// Reads the settings that would otherwise be refused only by a join or an attach.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<()> {
+        if let Some(filter) = &self.interfaces {
+            crate::net::usable_addresses(Some(filter))?;
+        }
+        crate::rendezvous::check_address(&self.environment)?;
+        crate::device::Wishes::read(&self.environment).map(drop)
+    }
+
+    /// What the RDMA transport is told.
+    #[doc(hidden)]
+    pub fn rdma(&self) -> Result<Settings> {
+        Settings::from_lookup(|name| self.variable(name).map(String::from)).map_err(
+            |SettingError { variable, value, expected, .. }| {
+                Error::setting(&variable, value, format!("expected {expected}"))
+            },
+        )
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
@@ -202,5 +225,20 @@ impl Options {
         ]
         .map(|(name, value)| (name.into(), value))
         .into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_is_read_alike_from_code_and_from_the_environment() {
+        for (text, meant) in [("", None), (" \n", None), (" secret\n", Some("secret"))] {
+            let from_variable = Options::from_vars([("CCL_TOKEN", text)]).unwrap();
+            for options in [from_variable.clone(), from_variable.token(text)] {
+                assert_eq!(options.token.map(|token| token.0).as_deref(), meant);
+            }
+        }
     }
 }

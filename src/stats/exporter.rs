@@ -14,11 +14,9 @@ use crate::communicator::Core;
 /// More often than Prometheus is usually set to look.
 const PERIOD: Duration = Duration::from_secs(5);
 
-pub(super) struct Exporter {
+pub(crate) struct Exporter {
     /// The thread ends when the sender is dropped.
     running: Mutex<Option<(mpsc::Sender<()>, JoinHandle<()>)>>,
-    /// A forked child has no such thread.
-    process: u32,
 }
 
 impl Exporter {
@@ -48,16 +46,11 @@ impl Exporter {
         });
         let thread = thread
             .inspect_err(|error| tracing::warn!("CCL_STATS_DIR: cannot start a thread: {error}"));
-        Some(Self {
-            running: Mutex::new(Some((running, thread.ok()?))),
-            process: std::process::id(),
-        })
+        Some(Self { running: Mutex::new(Some((running, thread.ok()?))) })
     }
 
     pub fn stop(&self) {
-        if self.process == std::process::id()
-            && let Some((running, thread)) = self.running.lock().take()
-        {
+        if let Some((running, thread)) = self.running.lock().take() {
             drop(running);
             let _ = thread.join();
         }

@@ -6,10 +6,9 @@ mod nics;
 mod prometheus;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use self::exporter::Exporter;
+pub(crate) use self::exporter::Exporter;
 pub(crate) use self::meter::{Meter, Timer};
 use self::nics::Nics;
 use crate::communicator::Core;
@@ -69,7 +68,7 @@ pub struct NicStats {
     pub port: String,
     /// Events by name, such as `retransmits`, `ecn_marked` or `pauses_received`. A counter that the
     /// NIC lacks is absent. One that wrapped or was reset is too low, never too high.
-    pub counters: BTreeMap<&'static str, u64>,
+    pub counters: BTreeMap<String, u64>,
 }
 
 impl CallStats {
@@ -104,33 +103,20 @@ impl Communicator {
     /// # Ok::<(), ccl::Error>(())
     /// ```
     pub fn stats(&self) -> Stats {
-        self.monitor.collector.read(&self.core)
+        self.collector.read(&self.core)
     }
 }
 
-/// A communicator's statistics, and the thread that exports them.
-pub(crate) struct Monitor {
-    collector: Arc<Collector>,
-    exporter: Option<Exporter>,
-}
-
-impl Monitor {
-    pub fn start(core: &Arc<Core>) -> Self {
-        let collector = Arc::new(Collector { started: Instant::now(), nics: Nics::of(core) });
-        Self { exporter: Exporter::start(core, &collector), collector }
-    }
-
-    pub fn stop(&self) {
-        self.exporter.iter().for_each(Exporter::stop);
-    }
-}
-
-struct Collector {
+pub(crate) struct Collector {
     started: Instant,
     nics: Nics,
 }
 
 impl Collector {
+    pub fn new(core: &Core) -> Self {
+        Self { started: Instant::now(), nics: Nics::of(core) }
+    }
+
     fn read(&self, core: &Core) -> Stats {
         let meters = [core.collectives.meter(), core.transfers.meter(), core.device.meter()];
         let calls = Collective::ALL.iter().map(|&collective| {

@@ -23,8 +23,7 @@ impl Nics {
         if !core.transports.has_rdma() {
             return Self::default();
         }
-        let settings = Settings::from_lookup(|name| core.options.variable(name).map(String::from));
-        Self::in_tree(&Sysfs::system(), &settings.unwrap_or_default())
+        Self::in_tree(&Sysfs::system(), &core.options.rdma().unwrap_or_default())
     }
 
     fn in_tree(sysfs: &Sysfs, settings: &Settings) -> Self {
@@ -39,7 +38,7 @@ impl Nics {
         let update = |nic: &mut Nic| {
             let earlier = std::mem::replace(&mut nic.last, nic.probe.read());
             add(&mut nic.total, &nic.last.since(&earlier).counts);
-            let counters = nic.total.iter().map(|(signal, &count)| (signal.name(), count));
+            let counters = nic.total.iter().map(|(signal, &count)| (signal.name().into(), count));
             NicStats { port: nic.port.clone(), counters: counters.collect() }
         };
         self.0.lock().iter_mut().map(update).collect()
@@ -67,7 +66,7 @@ mod tests {
             write("hw_counters/packet_seq_err", value);
             assert_eq!(
                 nics.read()[0].counters,
-                [("retransmits", total), ("sequence_naks", total)].into()
+                [("retransmits".into(), total), ("sequence_naks".into(), total)].into()
             );
         }
     }

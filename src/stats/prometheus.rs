@@ -139,7 +139,10 @@ mod tests {
                 bytes_received: 6,
                 waited: second / 2,
             }],
-            nics: vec![NicStats { port: "mlx5_0:1".into(), counters: [("ecn_marked", 7)].into() }],
+            nics: vec![NicStats {
+                port: "mlx5_0:1".into(),
+                counters: [("ecn_marked".into(), 7)].into(),
+            }],
         }
     }
 

@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::OnceLock;
 use std::thread;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use ccl::{Communicator, Options, UniqueId};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
@@ -82,15 +82,5 @@ fn join_threads(
     processes.broadcast(&mut id[..], 0)?;
     let id = &UniqueId::from_bytes(&id)?;
     let (first, size) = (processes.rank() * threads, processes.size() * threads);
-    thread::scope(|scope| {
-        let start = |rank| {
-            thread::Builder::new().spawn_scoped(scope, move || options.join_id(id, rank, size))
-        };
-        let joining: Result<Vec<_>, _> = (first..first + threads).map(start).collect();
-        (joining.context("cannot start a thread")?.into_iter())
-            .map(|thread| {
-                Ok(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
-            })
-            .collect()
-    })
+    Ok(options.join_ranks(id, first..first + threads, size)?)
 }

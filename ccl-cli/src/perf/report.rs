@@ -226,16 +226,5 @@ impl<'a> Report<'a> {
 
 /// The local date and time, as nccl-tests writes them.
 pub fn now() -> String {
-    // SAFETY: zeros are a valid `tm`, and the pointers are to live locals.
-    let time = unsafe {
-        let mut time: libc::tm = std::mem::zeroed();
-        libc::localtime_r(&libc::time(std::ptr::null_mut()), &mut time);
-        time
-    };
-    let libc::tm { tm_year, tm_mon, tm_mday, tm_hour, tm_min, tm_sec, .. } = time;
-    format!(
-        "{}-{:02}-{tm_mday:02} {tm_hour:02}:{tm_min:02}:{tm_sec:02}",
-        tm_year + 1900,
-        tm_mon + 1
-    )
+    jiff::Zoned::now().strftime("%F %T").to_string()
 }

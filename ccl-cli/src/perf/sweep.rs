@@ -1,5 +1,7 @@
 //! One rank's run through the types, operators, roots and sizes.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use anyhow::{Result, ensure};
 use ccl::{Communicator, DataType, Op};
 
@@ -51,13 +53,22 @@ pub fn run(flags: &Flags, world: &Communicator) -> Result<()> {
 
 /// `-e`, or less if some rank lacks the memory for two such buffers.
 fn largest_size(flags: &Flags, world: &Communicator, device: &dyn Device) -> Result<usize> {
-    let most = least(world, device.available_bytes() / 2)?;
+    let most = least(world, device.available_bytes() / sharers(world, device)? / 2)?;
     let first = flags.min_bytes();
     ensure!(
         first <= most,
         "-b (--minbytes) is {first}, but there is memory for only {most} bytes a buffer"
     );
     Ok(flags.max_bytes().min(most))
+}
+
+/// How many ranks use this rank's device. Indices cannot tell, since each process may see other GPUs.
+fn sharers(world: &Communicator, device: &dyn Device) -> Result<usize> {
+    let mut place = DefaultHasher::new();
+    (world.hosts()[world.rank()], device.identity().bus).hash(&mut place);
+    let mut places = vec![0; world.size()];
+    world.all_gather(&[place.finish()], &mut places)?;
+    Ok(places.iter().filter(|&&other| other == place.finish()).count())
 }
 
 /// Each combination of type, operator and root that the flags ask for.

@@ -16,7 +16,7 @@ use self::nics::NicFacts;
 use crate::finding::Severity::{Critical, Note, Warning};
 use crate::finding::{Finding, Severity};
 use crate::gpu::{Gpu, VENDORS, Vendor};
-use crate::host::{Host, rdma_settings};
+use crate::host::Host;
 use crate::words;
 
 /// Of the JSON. Fields may be added without raising it.
@@ -136,7 +136,8 @@ fn read_settings(
             format!("did you mean {meant}?"),
         )
     }));
-    let settings = rdma_settings(&options).map_err(|error| findings.push(bad(error.to_string())));
+    findings.extend(options.check().err().map(|error| bad(error.to_string())));
+    let settings = options.rdma().map_err(|error| findings.push(bad(error.to_string())));
     (
         settings.unwrap_or_default(),
         options.variable("CCL_TRANSPORT").and_then(|name| name.parse().ok()),

@@ -127,6 +127,16 @@ fn faults_of_the_nic_and_the_host_are_found() {
         "NCCL_IB_SL=\"99\"",
     );
 
+    for (name, value) in
+        [("NCCL_SOCKET_IFNAME", "nosuch"), ("CCL_ADDR", "node0"), ("CCL_GPU_BLOCKS", "99")]
+    {
+        let findings = diagnose(patient(&fake, &[(name, value)])).findings;
+        assert!(
+            findings[0].code == "bad-setting" && findings[0].message.contains(value),
+            "{findings:?}"
+        );
+    }
+
     fake.write("class/net/eth2/mtu", "1500");
     fake.write(&fake.in_port("gid_attrs/types/3"), "IB/RoCE v1");
     for (name, text) in [

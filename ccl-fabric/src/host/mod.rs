@@ -11,7 +11,6 @@ use std::{fs, io};
 
 use ccl_transport_ibverbs::counters::{self, Statistics};
 use ccl_transport_ibverbs::discovery::Sysfs;
-use ccl_transport_ibverbs::{SettingError, Settings};
 
 pub use self::dcb::Dcb;
 pub use self::qos::Qos;
@@ -65,9 +64,4 @@ impl Host {
         names.sort();
         names
     }
-}
-
-/// What a communicator with these options tells the RDMA transport.
-pub fn rdma_settings(options: &ccl::Options) -> Result<Settings, SettingError> {
-    Settings::from_lookup(|name| options.variable(name).map(String::from))
 }

@@ -27,7 +27,7 @@ pub(crate) use self::memory::Memory;
 pub use self::team::Team;
 use self::traffic::Traffic;
 use self::watch::Watch;
-use crate::host::{Host, rdma_settings};
+use crate::host::Host;
 use crate::report::{self, Activity, Counts, Outcome, Rank, Report, Tally, Workload};
 use crate::thresholds::Thresholds;
 use crate::{analysis, gpu};
@@ -297,7 +297,7 @@ impl Run<'_> {
         let uses_rdma = others
             .map(|rank| fabric.transport_to(rank))
             .any(|kind| kind == Ok(TransportKind::Ibverbs));
-        let settings: Settings = rdma_settings(self.team.options()).unwrap_or_default();
+        let settings: Settings = self.team.options().rdma().unwrap_or_default();
         let mut nics = Vec::new();
         if uses_rdma && self.team.local_rank() == 0 {
             nics = self.watch.attach(Host::this(), &settings, self.team.hosts()[fabric.rank()]);

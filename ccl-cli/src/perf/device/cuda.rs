@@ -10,15 +10,13 @@ use ccl::cuda::cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_
 use ccl::cuda::cudarc::driver::{CudaContext, CudaStream, DevicePtrMut, result};
 use ccl::raw::Stream;
 
-use super::{Device, DeviceKind, Identity, Memory, Replay, Seat};
+use super::{Device, DeviceKind, Identity, Memory, Replay, choose_gpu};
 use crate::perf::flags::Flags;
 
 pub struct Cuda<'a> {
     comm: &'a Communicator,
     stream: Arc<CudaStream>,
     is_registered: bool,
-    /// How many ranks use this GPU at most.
-    sharers: usize,
 }
 
 impl<'a> Cuda<'a> {
@@ -27,11 +25,11 @@ impl<'a> Cuda<'a> {
     }
 
     pub fn new(flags: &Flags, world: &Communicator, comm: &'a Communicator) -> Result<Self> {
-        let Seat { ordinal, sharers } = Seat::choose(flags, world, ccl::cuda::device_count()?)?;
+        let ordinal = choose_gpu(flags, world, ccl::cuda::device_count()?)?;
         let gpu = ccl::cuda::open(ordinal)?;
         let stream = if flags.null_stream { gpu.default_stream() } else { gpu.new_stream()? };
         comm.attach(&gpu)?;
-        Ok(Self { comm, stream, is_registered: flags.register != 0, sharers })
+        Ok(Self { comm, stream, is_registered: flags.register != 0 })
     }
 
     fn gpu(&self) -> &CudaContext {
@@ -61,7 +59,7 @@ impl Device for Cuda<'_> {
     }
 
     fn available_bytes(&self) -> usize {
-        self.gpu().mem_get_info().map_or(0, |(free, _)| free / 10 * 9 / self.sharers)
+        self.gpu().mem_get_info().map_or(0, |(free, _)| free / 10 * 9)
     }
 
     fn used_bytes(&self) -> usize {

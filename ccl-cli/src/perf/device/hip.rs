@@ -5,15 +5,13 @@ use ccl::Communicator;
 use ccl::hip::{HipBuffer, HipStream};
 use ccl::raw::Stream;
 
-use super::{Device, DeviceKind, Identity, Memory, Replay, Seat};
+use super::{Device, DeviceKind, Identity, Memory, Replay, choose_gpu};
 use crate::perf::flags::Flags;
 
 pub struct Hip<'a> {
     comm: &'a Communicator,
     stream: HipStream,
     is_registered: bool,
-    /// How many ranks use this GPU at most.
-    sharers: usize,
 }
 
 impl<'a> Hip<'a> {
@@ -22,11 +20,11 @@ impl<'a> Hip<'a> {
     }
 
     pub fn new(flags: &Flags, world: &Communicator, comm: &'a Communicator) -> Result<Self> {
-        let Seat { ordinal, sharers } = Seat::choose(flags, world, ccl::hip::device_count()?)?;
+        let ordinal = choose_gpu(flags, world, ccl::hip::device_count()?)?;
         let open = if flags.null_stream { HipStream::default_of } else { HipStream::new };
         let stream = open(ordinal)?;
         comm.attach(&stream)?;
-        Ok(Self { comm, stream, is_registered: flags.register != 0, sharers })
+        Ok(Self { comm, stream, is_registered: flags.register != 0 })
     }
 
     fn gpu(&self) -> ccl::hip::Device {
@@ -47,7 +45,7 @@ impl Device for Hip<'_> {
     }
 
     fn available_bytes(&self) -> usize {
-        self.gpu().memory().map_or(0, |(free, _)| free / 10 * 9 / self.sharers)
+        self.gpu().memory().map_or(0, |(free, _)| free / 10 * 9)
     }
 
     fn used_bytes(&self) -> usize {

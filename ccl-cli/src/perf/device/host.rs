@@ -14,16 +14,15 @@ use crate::perf::flags::Flags;
 
 pub struct Host {
     is_registered: bool,
-    local_ranks: usize,
 }
 
 impl Host {
-    pub fn new(flags: &Flags, world: &Communicator) -> Result<Self> {
+    pub fn new(flags: &Flags) -> Result<Self> {
         ensure!(
             flags.graph_launches == 0,
             "-G (--cudagraph) needs a GPU, but the device is the host"
         );
-        Ok(Self { is_registered: flags.register != 0, local_ranks: world.local_size() })
+        Ok(Self { is_registered: flags.register != 0 })
     }
 }
 
@@ -44,7 +43,7 @@ impl Device for Host {
     fn available_bytes(&self) -> usize {
         let limits = [bytes_in("/proc/meminfo", "MemAvailable"), cgroup_limit()];
         // A fifth is left for the library and everyone else.
-        limits.into_iter().flatten().min().unwrap_or(usize::MAX) / 5 * 4 / self.local_ranks
+        limits.into_iter().flatten().min().unwrap_or(usize::MAX) / 5 * 4
     }
 
     fn used_bytes(&self) -> usize {

@@ -37,7 +37,7 @@ pub fn open<'a>(
     comm: &'a Communicator,
 ) -> Result<Box<dyn Device + 'a>> {
     match flags.device.map_or_else(|| default_kind(world), Ok)? {
-        DeviceKind::Host => Ok(Box::new(host::Host::new(flags, world)?)),
+        DeviceKind::Host => Ok(Box::new(host::Host::new(flags)?)),
         DeviceKind::Cuda => {
             Ok(Box::new(cuda::Cuda::new(flags, world, comm).context("--device cuda")?))
         }
@@ -57,25 +57,16 @@ fn default_kind(world: &Communicator) -> Result<DeviceKind> {
     })
 }
 
-/// A rank's GPU, and how many ranks use it at most.
-struct Seat {
-    ordinal: usize,
-    sharers: usize,
-}
-
-impl Seat {
-    fn choose(flags: &Flags, world: &Communicator, count: usize) -> Result<Self> {
-        let count = count.max(1);
-        let chosen = crate::perf::flags::variable("NCCL_TESTS_DEVICE", ccl::parse::number)?;
-        let ordinal = chosen.unwrap_or(world.local_rank() % count);
-        let sharers = world.local_size().div_ceil(if chosen.is_some() { 1 } else { count });
-        anyhow::ensure!(
-            !flags.null_stream
-                || flags.graph_launches == 0 && (sharers == 1 || flags.ranks_per_process() == 1),
-            "-y (--stream_null): the default stream can be neither captured nor shared by ranks"
-        );
-        Ok(Self { ordinal, sharers })
-    }
+/// The index of this rank's GPU, among the `count` that its process sees.
+fn choose_gpu(flags: &Flags, world: &Communicator, count: usize) -> Result<usize> {
+    let (count, threads) = (count.max(1), flags.ranks_per_process());
+    anyhow::ensure!(
+        !flags.null_stream || flags.graph_launches == 0 && threads <= count,
+        "-y (--stream_null): the default stream can be neither captured nor shared by ranks"
+    );
+    let first = crate::perf::flags::variable("NCCL_TESTS_DEVICE", ccl::parse::number)?;
+    Ok(first
+        .map_or(world.local_rank() % count, |first| first.saturating_add(world.rank() % threads)))
 }
 
 /// Launches a graph.
@@ -95,7 +86,7 @@ pub trait Device {
 
     fn identity(&self) -> Identity;
 
-    /// The bytes that this rank may allocate.
+    /// The bytes that the ranks on this device may allocate together.
     fn available_bytes(&self) -> usize;
 
     /// The bytes in use, buffers included, for `-M`.

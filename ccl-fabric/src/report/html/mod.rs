@@ -241,22 +241,9 @@ fn table<const N: usize>(
 }
 
 fn date(unix_seconds: u64) -> String {
-    let (mut days, minutes, mut year, mut month) =
-        (unix_seconds / 86400, unix_seconds % 86400 / 60, 1970, 0);
-    loop {
-        let is_leap = year % 4 == 0 && (year % 100 != 0 || year % 400 == 0);
-        let length = [31, 28 + u64::from(is_leap), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31][month];
-        if days < length {
-            return format!(
-                "{year}-{:02}-{:02} {:02}:{:02} UTC",
-                month + 1,
-                days + 1,
-                minutes / 60,
-                minutes % 60
-            );
-        }
-        (days, year, month) = (days - length, year + (month + 1) / 12, (month + 1) % 12);
-    }
+    let time =
+        i64::try_from(unix_seconds).ok().and_then(|at| jiff::Timestamp::from_second(at).ok());
+    time.map_or("an unknown time".into(), |time| time.strftime("%F %R UTC").to_string())
 }
 
 #[cfg(test)]
