@@ -4,6 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{Pod, Zeroable, cast};
 
+use super::x86::float;
 use super::{Float, Vector};
 use crate::element::{bf16, f16};
 use crate::reduce::kernel::{Loop, Step};
@@ -24,28 +25,6 @@ fn is_nan(x: __m256i, infinity: u16) -> __m256i {
     _mm256_cmpgt_epi16(magnitude, _mm256_set1_epi16(infinity as i16))
 }
 
-macro_rules! float {
-    ($type:ident: $splat:ident $add:ident $mul:ident $div:ident $min:ident $or:ident $xor:ident
-     $compare:ident $blend:ident) => {
-        #[inline]
-        #[target_feature(enable = "avx2,f16c")]
-        unsafe fn $type(self, op: Float, other: Self) -> Self {
-            let (a, b) = (cast(self), cast(other));
-            // Only one order picks a NaN or the negative zero, and the `or` keeps either.
-            let min = |a, b| $or($min(a, b), $min(b, a));
-            let negate = |x| $xor(x, $splat(-0.0));
-            cast(match op {
-                Float::Add => $add(a, b),
-                Float::Mul => $mul(a, b),
-                Float::Div => $div(a, b),
-                Float::Min => min(a, b),
-                Float::Max => negate(min(negate(a), negate(b))),
-                Float::ReplaceNan => $blend(a, b, $compare::<_CMP_UNORD_Q>(a, a)),
-            })
-        }
-    };
-}
-
 impl Vector for Avx2 {
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn run<L: Loop>(step: &Step, start: usize, end: usize) {
@@ -53,10 +32,14 @@ impl Vector for Avx2 {
         unsafe { L::run::<Self>(step, start, end) }
     }
 
-    float!(f32: _mm256_set1_ps _mm256_add_ps _mm256_mul_ps _mm256_div_ps _mm256_min_ps
-        _mm256_or_ps _mm256_xor_ps _mm256_cmp_ps _mm256_blendv_ps);
-    float!(f64: _mm256_set1_pd _mm256_add_pd _mm256_mul_pd _mm256_div_pd _mm256_min_pd
-        _mm256_or_pd _mm256_xor_pd _mm256_cmp_pd _mm256_blendv_pd);
+    float!(f32 with "avx2,f16c":
+        _mm256_set1_ps _mm256_add_ps _mm256_mul_ps _mm256_div_ps _mm256_min_ps
+        _mm256_or_ps _mm256_xor_ps,
+        |a, b| _mm256_blendv_ps(a, b, _mm256_cmp_ps::<_CMP_UNORD_Q>(a, a)));
+    float!(f64 with "avx2,f16c":
+        _mm256_set1_pd _mm256_add_pd _mm256_mul_pd _mm256_div_pd _mm256_min_pd
+        _mm256_or_pd _mm256_xor_pd,
+        |a, b| _mm256_blendv_pd(a, b, _mm256_cmp_pd::<_CMP_UNORD_Q>(a, a)));
 
     #[inline]
     #[target_feature(enable = "avx2,f16c")]

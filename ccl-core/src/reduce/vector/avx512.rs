@@ -4,6 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{Pod, Zeroable, cast};
 
+use super::x86::float;
 use super::{Float, Vector};
 use crate::element::{bf16, f16};
 use crate::reduce::kernel::{Loop, Step};
@@ -44,28 +45,6 @@ fn is_nan(x: __m512i, infinity: u16) -> __mmask32 {
     _mm512_cmpgt_epi16_mask(magnitude, _mm512_set1_epi16(infinity as i16))
 }
 
-macro_rules! float {
-    ($type:ident: $splat:ident $add:ident $mul:ident $div:ident $min:ident $or:ident $xor:ident
-     $compare:ident $blend:ident) => {
-        #[inline]
-        #[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
-        unsafe fn $type(self, op: Float, other: Self) -> Self {
-            let (a, b) = (cast(self), cast(other));
-            // Only one order picks a NaN or the negative zero, and the `or` keeps either.
-            let min = |a, b| $or($min(a, b), $min(b, a));
-            let negate = |x| $xor(x, $splat(-0.0));
-            cast(match op {
-                Float::Add => $add(a, b),
-                Float::Mul => $mul(a, b),
-                Float::Div => $div(a, b),
-                Float::Min => min(a, b),
-                Float::Max => negate(min(negate(a), negate(b))),
-                Float::ReplaceNan => $blend($compare::<_CMP_UNORD_Q>(a, a), a, b),
-            })
-        }
-    };
-}
-
 impl Vector for Avx512 {
     #[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
     unsafe fn run<L: Loop>(step: &Step, start: usize, end: usize) {
@@ -73,10 +52,14 @@ impl Vector for Avx512 {
         unsafe { L::run::<Self>(step, start, end) }
     }
 
-    float!(f32: _mm512_set1_ps _mm512_add_ps _mm512_mul_ps _mm512_div_ps _mm512_min_ps
-        _mm512_or_ps _mm512_xor_ps _mm512_cmp_ps_mask _mm512_mask_blend_ps);
-    float!(f64: _mm512_set1_pd _mm512_add_pd _mm512_mul_pd _mm512_div_pd _mm512_min_pd
-        _mm512_or_pd _mm512_xor_pd _mm512_cmp_pd_mask _mm512_mask_blend_pd);
+    float!(f32 with "avx512bw,avx512dq,avx512vl":
+        _mm512_set1_ps _mm512_add_ps _mm512_mul_ps _mm512_div_ps _mm512_min_ps
+        _mm512_or_ps _mm512_xor_ps,
+        |a, b| _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, a), a, b));
+    float!(f64 with "avx512bw,avx512dq,avx512vl":
+        _mm512_set1_pd _mm512_add_pd _mm512_mul_pd _mm512_div_pd _mm512_min_pd
+        _mm512_or_pd _mm512_xor_pd,
+        |a, b| _mm512_mask_blend_pd(_mm512_cmp_pd_mask::<_CMP_UNORD_Q>(a, a), a, b));
 
     #[inline]
     #[target_feature(enable = "avx512bw,avx512dq,avx512vl")]

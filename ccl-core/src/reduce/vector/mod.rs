@@ -11,6 +11,8 @@ pub mod avx512;
 #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
 pub mod neon;
 pub mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
