@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use ccl_core::transport::DeviceMemory;
 
-use crate::Result;
+use crate::{Error, Result};
 
 /// A vendor's stream handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,8 +108,25 @@ pub trait Driver: Send + Sync {
     /// Prepares a whole allocation for RDMA.
     unsafe fn offer_to_nic(&self, address: usize, bytes: usize) -> DeviceMemory;
 
+    /// Where any address lies.
+    fn locate(&self, address: usize) -> Result<Location>;
     /// Refuses an address that is not this GPU's to use on `stream`, saying whose it is.
-    unsafe fn check_address(&self, address: usize, stream: Stream) -> Result<()>;
+    unsafe fn check_address(&self, address: usize, stream: Stream) -> Result<()> {
+        let ours = self.gpu().ordinal;
+        let place = match self.locate(address)? {
+            Location::Device(other) if other != ours => format!("on GPU {other}"),
+            // What a graph allocates has an address, but no memory until the graph runs.
+            // SAFETY: passed on to the caller.
+            Location::Host if matches!(unsafe { self.capture(stream) }, Ok(Some(_))) => {
+                return Ok(());
+            }
+            Location::Host => "not GPU memory".to_owned(),
+            _ => return Ok(()),
+        };
+        Err(Error::Argument(format!(
+            "the buffer at {address:#x} is {place}, but the communicator is attached to GPU {ours}"
+        )))
+    }
     /// Refuses another GPU's stream.
     unsafe fn check_stream(&self, stream: Stream) -> Result<()>;
     /// Enqueues the kernel, whose one argument is copied from `argument`. Outside a capture, its end

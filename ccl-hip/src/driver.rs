@@ -207,20 +207,8 @@ impl Driver for Hip {
         memory
     }
 
-    unsafe fn check_address(&self, address: usize, stream: Stream) -> Result<()> {
-        let (_current, ours) = (self.device.enter()?, self.gpu.ordinal);
-        let place = match locate(address) {
-            Location::Device(other) if other != ours => format!("on GPU {other}"),
-            // What a graph allocates has an address, but no memory until the graph runs.
-            Location::Host if matches!(unsafe { self.capture(stream) }, Ok(Some(_))) => {
-                return Ok(());
-            }
-            Location::Host => "not GPU memory".to_owned(),
-            _ => return Ok(()),
-        };
-        Err(Error::Argument(format!(
-            "the buffer at {address:#x} is {place}, but the communicator is attached to GPU {ours}"
-        )))
+    fn locate(&self, address: usize) -> Result<Location> {
+        self.device.enter().map(|_current| locate(address))
     }
 
     unsafe fn check_stream(&self, stream: Stream) -> Result<()> {
