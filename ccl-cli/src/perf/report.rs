@@ -226,5 +226,5 @@ impl<'a> Report<'a> {
 
 /// The local date and time, as nccl-tests writes them.
 pub fn now() -> String {
-    jiff::Zoned::now().strftime("%F %T").to_string()
+    jiff::ZonedDateTime::now().strftime("%F %T").to_string()
 }

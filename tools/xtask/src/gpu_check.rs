@@ -1,6 +1,6 @@
 //! `cargo xtask gpu-check`: builds a folder that tests the GPU path on a machine without Rust.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
@@ -61,7 +61,7 @@ pub fn run(dev: bool) -> Result<()> {
 fn add_python(folder: &Path, dev: bool) -> Result<()> {
     let (sources, copy) = (crate::repository().join("bindings/python"), folder.join("python"));
     let (profile, built) = if dev { ("dev", "debug") } else { ("release", "release") };
-    let mut cargo = Command::new(env::var_os("CARGO").map_or("cargo".into(), PathBuf::from));
+    let mut cargo = crate::cargo();
     succeed(cargo.current_dir(&sources).args(["build", "--profile", profile]))?;
     succeed(Command::new("cp").arg("-R").arg(sources.join("python")).arg(&copy))?;
     for name in ["gpu_check.py", "ranks.py", "workloads.py"] {
@@ -73,7 +73,7 @@ fn add_python(folder: &Path, dev: bool) -> Result<()> {
 
 /// Returns Cargo's messages.
 fn build(dev: bool) -> Result<Vec<Value>> {
-    let mut cargo = Command::new(env::var_os("CARGO").map_or("cargo".into(), PathBuf::from));
+    let mut cargo = crate::cargo();
     cargo.current_dir(crate::repository()).args([
         "build",
         "--message-format",

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::symlink;
 use std::path::{self, Path};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
@@ -27,7 +27,7 @@ pub fn run(prefix: &Path, dev: bool) -> Result<()> {
 
 /// Returns the library's path.
 fn build(dev: bool) -> Result<String> {
-    let output = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
+    let output = crate::cargo()
         .current_dir(crate::repository())
         .args(["build", "--package", "ccl-nccl", "--message-format", "json-render-diagnostics"])
         .args(["--profile", if dev { "dev" } else { "release" }])

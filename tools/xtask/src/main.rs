@@ -4,7 +4,6 @@ mod amd_kernels;
 mod gpu_check;
 mod install_nccl;
 mod kernels;
-mod sim;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -75,11 +74,22 @@ fn main() -> Result<()> {
             }
             Ok(())
         }
-        Task::Sim { command } => sim::run(&command[0], &command[1..]),
+        Task::Sim { command } => exec(
+            cargo()
+                .args(["run", "--quiet", "--package", "ccl-sim-gpu", "--manifest-path"])
+                .arg(repository().join("Cargo.toml"))
+                .arg("--")
+                .args(command),
+        ),
         Task::Lab { arguments } => {
             exec(Command::new(repository().join("tools/lab/roce-lab")).args(arguments))
         }
     }
+}
+
+/// The Cargo that runs this task.
+fn cargo() -> Command {
+    Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()))
 }
 
 /// The root of the source tree.
