@@ -1,4 +1,7 @@
-"""Prints C that compiles only if src/sys.rs agrees with the ROCm headers in the folder given."""
+"""Prints C that compiles only if src/sys.rs agrees with the ROCm headers on the include path.
+
+usage: check_headers.py PATH_OF_HIP_EXT_H
+"""
 
 import re
 import sys
@@ -80,9 +83,9 @@ def functions(source: str) -> Iterator[str]:
             yield holds(has_type(f"&{name}", arguments, result), release)
 
 
-def extended_launch(headers: Path) -> str:
+def extended_launch(header: Path) -> str:
     """Its declaration as C, since its header is C++."""
-    text = (headers / "hip/hip_ext.h").read_text()
+    text = header.read_text()
     declaration: str = re.findall(r"hipError_t hipExtModuleLaunchKernel\(.*?\);", text, re.DOTALL)[0]
     return re.sub(r"= \w+", "", declaration)
 
