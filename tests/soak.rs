@@ -68,6 +68,8 @@ fn soak(job: Job, duration: Duration) -> (usize, String) {
     std::fs::create_dir(&folder).unwrap();
     let job =
         job.env("FOLDER", folder.display()).env("CCL_TIMEOUT", 20).env("CCL_SOCKET_IFNAME", "lo");
+    // The spared rank's number falls over time, and under other algorithms its links would depend on that.
+    let job = job.env("CCL_ALGO", "direct");
     let mut ranks = job.start();
     let mut spared = ranks.pop().unwrap();
     spared.await_output("holds");

@@ -12,8 +12,9 @@ impl Communicator {
     /// newcomers, who join with [`from_id`](Self::from_id). All ranks must call it, like a collective.
     ///
     /// One rank makes a [`UniqueId`], gets it to the newcomers by any means, and passes it here. The others
-    /// may pass none: the lowest rank's counts. This communicator stays as it is, even if a newcomer never starts. The new
-    /// one numbers its calls from 1, and has no GPU attached.
+    /// may pass none: the lowest rank's counts. An id serves one attempt, even one that fails. This
+    /// communicator stays as it is, even if a newcomer never starts. The new one numbers its calls from 1,
+    /// and has no GPU attached.
     ///
     /// ```
     /// let comm = ccl::Communicator::from_env()?;
@@ -31,6 +32,12 @@ impl Communicator {
                 self.size()
             )));
         }
+        let grown = self.try_to_grow(id, size);
+        id.inspect(|id| id.retire());
+        grown
+    }
+
+    fn try_to_grow(&self, id: Option<&UniqueId>, size: usize) -> Result<Self> {
         let (id, attempt) = self.share_id(id)?;
         let grown = self.core.options.rejoin(&id, size, &self.core);
         let verdict = self.all_have_joined(attempt, grown.is_ok());

@@ -56,7 +56,7 @@ pub(super) fn join(
         None => (None, false),
         Some(Ok(listener)) => {
             let thread = registrar::spawn(vec![listener], applicant.secret.clone(), &applicant.log);
-            (Some(thread.map_err(Error::system("start the registrar"))?), false)
+            (Some(thread.map_err(Error::system("start the registrar"))?.0), false)
         }
         // Perhaps another process is rank 0 too. If so, applying to it makes that known to all.
         Some(Err(error)) if error.kind() == ErrorKind::AddrInUse => (None, true),

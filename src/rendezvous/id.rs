@@ -1,11 +1,13 @@
 //! An id that holds all a rank needs to join a job.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::registrar;
+use super::registrar::{self, Recall};
 use crate::log::Log;
 use crate::net::{self, Address, Listener, Secret};
 use crate::{Error, Options, Result};
@@ -13,6 +15,9 @@ use crate::{Error, Options, Result};
 const MAGIC: &[u8; 4] = b"ccl1";
 /// As many IPv6 addresses as fit.
 const MAX_ADDRESSES: usize = 5;
+
+/// Those of this process, by their id's key.
+static REGISTRARS: Mutex<BTreeMap<[u8; 16], Recall>> = Mutex::new(BTreeMap::new());
 
 /// Names one job's start-up, as NCCL's `ncclUniqueId` does.
 ///
@@ -71,13 +76,22 @@ impl UniqueId {
         let secret = id.secret(options);
         let local =
             Listener::bind(secret.local_address()).map_err(Error::system("listen for ranks"))?;
-        registrar::spawn(
+        let (_, recall) = registrar::spawn(
             [local].into_iter().chain(public).collect(),
             secret,
             &Log::new(options.log, 0),
         )
         .map_err(Error::system("start the registrar"))?;
+        let mut registrars = REGISTRARS.lock();
+        registrars.retain(|_, recall| !recall.is_spent());
+        registrars.insert(id.0.key, recall);
         Ok(id)
+    }
+
+    /// Stops waiting for this id's ranks, if this process made it and still does.
+    #[doc(hidden)]
+    pub fn retire(&self) {
+        REGISTRARS.lock().remove(&self.0.key).inspect(Recall::send);
     }
 
     /// The form in which to pass it on.

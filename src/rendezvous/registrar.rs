@@ -1,8 +1,8 @@
 //! The thread that takes applications.
 
 use std::io::{self, Write};
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -19,16 +19,31 @@ const LINGER: Duration = Duration::from_secs(2);
 /// How long an applicant may take to accept an answer.
 const ANSWER_TIME: Duration = Duration::from_secs(5);
 
+/// Tells a registrar that its job will not start.
+pub(super) struct Recall(Weak<Sender<Option<Admitted>>>);
+
+impl Recall {
+    pub fn is_spent(&self) -> bool {
+        self.0.strong_count() == 0
+    }
+
+    pub fn send(&self) {
+        self.0.upgrade().inspect(|sender| drop(sender.send(None)));
+    }
+}
+
 /// Serves one job's start-up, however long the first applicant takes to come.
 pub(super) fn spawn(
     listeners: Vec<Listener>,
     secret: Secret,
     log: &Log,
-) -> io::Result<JoinHandle<()>> {
+) -> io::Result<(JoinHandle<()>, Recall)> {
     let gate = Gate::open(listeners, secret, log)?;
     let (sender, arrivals) = mpsc::channel();
-    gate.subscribe(STARTUP, move |admitted| drop(sender.send(admitted)));
-    log.spawn("ccl-registrar", move || Registrar::default().serve(gate, &arrivals))
+    let sender = Arc::new(sender);
+    let recall = Recall(Arc::downgrade(&sender));
+    gate.subscribe(STARTUP, move |admitted| drop(sender.send(Some(admitted))));
+    Ok((log.spawn("ccl-registrar", move || Registrar::default().serve(gate, &arrivals))?, recall))
 }
 
 #[derive(Default)]
@@ -41,7 +56,7 @@ struct Registrar {
 }
 
 impl Registrar {
-    fn serve(mut self, gate: Gate, arrivals: &Receiver<Admitted>) {
+    fn serve(mut self, gate: Gate, arrivals: &Receiver<Option<Admitted>>) {
         let id = u64::from_le_bytes(net::random()) | 1;
         let outcome = loop {
             if let Some(outcome) = self.register.outcome(id) {
@@ -51,7 +66,8 @@ impl Registrar {
                 deadline.saturating_duration_since(Instant::now())
             });
             match arrivals.recv_timeout(left) {
-                Ok(admitted) => self.answer(admitted),
+                Ok(Some(admitted)) => self.answer(admitted),
+                Ok(None) => return,
                 Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => {
                     self.register.time_out()
                 }
@@ -69,7 +85,7 @@ impl Registrar {
             && let Ok(admitted) =
                 arrivals.recv_timeout(leave_at.saturating_duration_since(Instant::now()))
         {
-            self.answer(admitted);
+            admitted.into_iter().for_each(|admitted| self.answer(admitted));
         }
     }
 

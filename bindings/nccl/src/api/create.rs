@@ -135,15 +135,24 @@ unsafe extern "C" fn ncclCommInitRankScalable(
     size: c_int,
     rank: c_int,
     id_count: c_int,
-    ids: Option<&Id>,
+    ids: *const Id,
     config: *const Config,
 ) -> Status {
     create_one("ncclCommInitRankScalable", new, |nursery| {
         if !(1..=size).contains(&id_count) {
             return Err(invalid(format_args!("nId is {id_count}, but there are {size} ranks")));
         }
+        let first = non_null("commIds", ptr::NonNull::new(ids.cast_mut()))?;
+        // SAFETY: the caller gives that many ids.
+        let ids = unsafe { slice::from_raw_parts(first.as_ptr(), id_count as usize) };
+        let id = ids[0].parse()?;
+        // The first serves all ranks, so the makers of the others need not listen.
+        ids.iter()
+            .flat_map(Id::parse)
+            .filter(|other| *other != id)
+            .for_each(|other| other.retire());
         // SAFETY: the caller vouches for the config.
-        unsafe { join(nursery, non_null("commIds", ids)?.parse()?, (rank, size), config) }
+        unsafe { join(nursery, id, (rank, size), config) }
     })
 }
 
