@@ -4,7 +4,8 @@
 
 use super::profile::{Flow, Leg, Profile};
 use super::tuning::{
-    CONTEXT_SWITCH_NS, LANES_PER_SLOT, MAX_DEPTH, MAX_LANES, MAX_PACKED, MIN_SLICE_BYTES, Reach,
+    COLD_MESSAGE_NS, CONTEXT_SWITCH_NS, LANES_PER_SLOT, MAX_DEPTH, MAX_LANES, MAX_PACKED,
+    MIN_SLICE_BYTES, REVISIT_FACTOR, Reach,
 };
 use super::{Algorithm, Tuning};
 
@@ -46,6 +47,9 @@ impl Cut {
             if peers > 0 {
                 let geometry = link.halved(halvings[reach as usize]);
                 slice_bytes = slice_bytes.min(geometry.slot_bytes());
+                if profile.flow == Flow::Lockstep {
+                    slice_bytes = slice_bytes.min(link.cached_slice(peers));
+                }
                 slots = slots.min(geometry.slots());
             }
         }
@@ -91,15 +95,20 @@ pub fn estimate(
     roundings: f64,
 ) -> Estimate {
     let crowd = tuning.ranks_per_core.max(1) as f64;
+    let (switch_ns, cold_ns) =
+        if crowd > 1.0 { (crowd * CONTEXT_SWITCH_NS, COLD_MESSAGE_NS) } else { (0.0, 0.0) };
     let (mut waiting, mut work, mut bytes) = (0.0, [0.0; 2], [0_usize; 2]);
     for leg in &profile.legs {
         let link = tuning.link(leg.reach);
         let slices = leg.bytes.div_ceil(cut.slice_bytes).max(1);
-        let byte_ns = sharers(leg, tuning) / link.bytes_per_ns;
-        let transfer = slices as f64 * link.per_message_ns + leg.bytes as f64 * byte_ns;
-        let busy = leg.transfers as f64 * transfer * (crowd * leg.spread).max(1.0);
+        let message_ns = slices as f64 * (link.per_message_ns + cold_ns);
+        let bytes_ns = leg.bytes as f64 * slowdown(leg, profile, tuning) / link.bytes_per_ns;
+        let transfer = message_ns + bytes_ns;
+        let busiest =
+            if leg.is_one_way { message_ns / 2.0 + bytes_ns * link.one_way } else { transfer };
+        let busy = leg.transfers as f64 * busiest.max(transfer * crowd * leg.spread);
         let hops = leg.hops as f64;
-        let switches = hops * (crowd - 1.0) * CONTEXT_SWITCH_NS;
+        let switches = hops * switch_ns;
         let turns = slices.div_ceil(cut.lanes * cut.depth) as f64;
 
         waiting += hops * link.latency_ns + switches;
@@ -126,10 +135,15 @@ pub fn estimate(
     }
 }
 
-/// How many flows share the link's speed.
-fn sharers(leg: &Leg, tuning: &Tuning) -> f64 {
-    match leg.reach {
+/// How many times as long as one flow's the leg's bytes take.
+fn slowdown(leg: &Leg, profile: &Profile, tuning: &Tuning) -> f64 {
+    let link = tuning.link(leg.reach);
+    let sharers = match leg.reach {
         Reach::Near => 1.0,
         Reach::Far => (leg.flows as f64 / tuning.nics_per_host.max(1) as f64).max(1.0),
-    }
+    };
+    let contention = 1.0 + link.contention * f64::from((leg.at_once / 2).max(1).ilog2());
+    sharers
+        * contention
+        * if profile.revisited_bytes > link.cached_bytes { REVISIT_FACTOR } else { 1.0 }
 }

@@ -35,6 +35,10 @@ pub struct Leg {
     pub flows: usize,
     /// The mean rank's load, as a share of the busiest's.
     pub spread: f64,
+    /// Whether the busiest rank only sends or only receives in a transfer.
+    pub is_one_way: bool,
+    /// How many ranks all exchange with each other at once.
+    pub at_once: usize,
 }
 
 pub struct Profile {
@@ -45,6 +49,8 @@ pub struct Profile {
     pub legs: Vec<Leg>,
     /// Whether near and far legs run at the same time.
     pub overlaps: bool,
+    /// Bytes that each phase works through before the next takes up its results.
+    pub revisited_bytes: usize,
 }
 
 impl Profile {
@@ -110,7 +116,7 @@ impl Profile {
         legs: impl IntoIterator<Item = Leg>,
     ) -> Self {
         let legs = legs.into_iter().filter(|leg| leg.transfers > 0).collect();
-        Self { write, flow, peers, legs, overlaps: false }
+        Self { write, flow, peers, legs, overlaps: false, revisited_bytes: 0 }
     }
 
     fn overlapping(self) -> Self {
@@ -135,7 +141,7 @@ pub fn roundings(algorithm: Algorithm, topology: &Topology) -> f64 {
 type Write = fn(&Job, &mut Script);
 
 fn leg(reach: Reach, hops: usize, transfers: usize, bytes: usize) -> Leg {
-    Leg { reach, hops, transfers, bytes, flows: 1, spread: 1.0 }
+    Leg { reach, hops, transfers, bytes, flows: 1, spread: 1.0, is_one_way: false, at_once: 2 }
 }
 
 #[derive(Clone, Copy)]
@@ -170,13 +176,22 @@ impl Layout {
         let near_hops = if self.hosts > 1 { 0 } else { passes };
         let near = leg(Reach::Near, near_hops, passes * (self.mates - 1), bytes);
         let far = leg(Reach::Far, passes, passes * (self.ranks - self.mates), bytes);
-        let legs = [near, Leg { flows: self.mates, ..far }];
+        let legs = [
+            Leg { at_once: self.mates, ..near },
+            Leg { flows: self.mates, at_once: self.hosts, ..far },
+        ];
         Profile::new(write, Flow::Lockstep, self.any(self.ranks), legs).overlapping()
     }
 
     fn star(self, write: Write, bytes: usize, spread: f64) -> Profile {
         let Profile { peers, legs, .. } = self.all_pairs(write, 1, bytes);
-        let legs = legs.into_iter().map(|leg| Leg { flows: 1, spread, ..leg });
+        let legs = legs.into_iter().map(|leg| Leg {
+            flows: 1,
+            spread,
+            is_one_way: true,
+            at_once: 2,
+            ..leg
+        });
         Profile::new(write, Flow::Pipeline, peers, legs).overlapping()
     }
 
@@ -214,7 +229,11 @@ impl Layout {
         let tier = |reach, nodes: usize| {
             let (levels, children) = (tree_levels(nodes).count(), tree_children(nodes));
             let spread = (nodes - 1) as f64 / (nodes * children.max(1)) as f64;
-            Leg { spread, ..leg(reach, passes * levels, passes * children, bytes) }
+            Leg {
+                spread,
+                is_one_way: true,
+                ..leg(reach, passes * levels, passes * children, bytes)
+            }
         };
         let peers = [tree_children(self.mates), tree_children(self.hosts)];
         Profile::new(
@@ -253,7 +272,11 @@ impl Layout {
     fn halving(self, bytes: usize) -> Profile {
         let rails = if self.hosts > 1 { self.rails } else { 1 };
         let chunk = bytes.div_ceil(rails);
-        self.hypercube(hypercube::halving, rails, chunk, |level| (2, chunk.div_ceil(2 << level)))
+        let level = |level: u32| (2, chunk.div_ceil(2_usize << level));
+        Profile {
+            revisited_bytes: chunk,
+            ..self.hypercube(hypercube::halving, rails, chunk, level)
+        }
     }
 
     /// `level` gives the hops and the bytes of each level.

@@ -12,6 +12,10 @@ const MAX_HALVINGS: u8 = u8::MAX >> LANE_BITS;
 
 /// What it costs a core to turn from one rank to another.
 pub(super) const CONTEXT_SWITCH_NS: f64 = 1500.0;
+/// What a message costs more after that, with its lines and pages out of the nearest caches.
+pub(super) const COLD_MESSAGE_NS: f64 = 160.0;
+/// How much longer bytes take that a later phase must fetch from memory again.
+pub(super) const REVISIT_FACTOR: f64 = 1.4;
 /// The share of its time that an algorithm must save to be preferred to a more exact one.
 pub(super) const EXACTNESS_MARGIN: f64 = 0.03;
 /// Each peer costs a descriptor and a handshake, so the model avoids having more than this.
@@ -38,6 +42,13 @@ pub struct LinkModel {
     pub per_message_ns: f64,
     /// In each direction at once. Between hosts, that of one NIC.
     pub bytes_per_ns: f64,
+    /// The time of only sending or only receiving a byte, over that of doing both. It is below 1 where the
+    /// processor does the copying.
+    pub one_way: f64,
+    /// The share of time that is added whenever the ranks that exchange all at once double, beyond two.
+    pub contention: f64,
+    /// How many bytes of incoming slots or partial results a rank can keep in the cache.
+    pub cached_bytes: usize,
     /// The size of a slot, unless a rank has too many peers for that.
     pub slot_bytes: usize,
     /// Slots in a ring. Fewer than two count as two.
@@ -45,11 +56,14 @@ pub struct LinkModel {
 }
 
 impl LinkModel {
-    /// Processes on one host.
+    /// Processes on one host, as measured by `benches/algorithms`.
     pub const SHARED_MEMORY: Self = Self {
         latency_ns: 200.0,
         per_message_ns: 80.0,
-        bytes_per_ns: 6.0,
+        bytes_per_ns: 14.0,
+        one_way: 0.7,
+        contention: 0.0,
+        cached_bytes: 3 << 19,
         slot_bytes: 128 << 10,
         slots: 4,
     };
@@ -58,14 +72,29 @@ impl LinkModel {
         latency_ns: 8000.0,
         per_message_ns: 5000.0,
         bytes_per_ns: 2.5,
+        one_way: 1.0,
+        contention: 0.4,
+        cached_bytes: usize::MAX,
         slot_bytes: 256 << 10,
         slots: 4,
+    };
+    /// The same within a host, where the sender's processor does the network's work too.
+    pub const LOOPBACK: Self = Self {
+        latency_ns: 1000.0,
+        per_message_ns: 6000.0,
+        bytes_per_ns: 3.8,
+        one_way: 0.85,
+        cached_bytes: Self::SHARED_MEMORY.cached_bytes,
+        ..Self::TCP
     };
     /// RoCE or InfiniBand at 200 Gbit/s.
     pub const RDMA: Self = Self {
         latency_ns: 4000.0,
         per_message_ns: 400.0,
         bytes_per_ns: 24.0,
+        one_way: 1.0,
+        contention: 0.0,
+        cached_bytes: usize::MAX,
         slot_bytes: 256 << 10,
         slots: 4,
     };
@@ -75,7 +104,7 @@ impl LinkModel {
         per_message_ns: 500.0,
         bytes_per_ns: 150.0,
         slot_bytes: 128 << 10,
-        slots: 4,
+        ..Self::RDMA
     };
 
     /// The ring behind a route of this kind.
@@ -85,6 +114,12 @@ impl LinkModel {
 
     pub(super) fn halved(&self, halvings: u8) -> Geometry {
         Geometry::new(self.slots.max(2), (self.slot_bytes >> halvings).max(1))
+    }
+
+    /// The longest slice with which the slots from `peers` peers stay in the cache.
+    pub(super) fn cached_slice(&self, peers: usize) -> usize {
+        let share = self.cached_bytes / (peers * self.halved(0).slots()).max(1);
+        1 << share.max(MIN_SLICE_BYTES).ilog2()
     }
 
     /// How often slots must be halved for the rings from `peers` peers to fit `budget`.

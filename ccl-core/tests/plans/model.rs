@@ -52,7 +52,8 @@ fn small_messages_take_few_hops_and_large_ones_few_bytes() {
     assert_eq!(pick(2, 2, &Tuning { one_shot_limit: 4096, ..host.clone() }, 8192), Direct);
     assert_eq!(pick(8, 8, &host, 64 << 20), Direct, "as fast as the ring, and more exact");
     let crowded = Tuning { ranks_per_core: 4, ..host.clone() };
-    assert!([OneShot, Tree].contains(&pick(8, 8, &crowded, 8)));
+    let picks = [8, 16 << 10, 8 << 20].map(|bytes| pick(8, 8, &crowded, bytes));
+    assert_eq!(picks, [OneShot, Tree, Ring], "the fastest on two cores");
 
     let (near, far) = (LinkModel::GPU_PEER, LinkModel::RDMA);
     let cluster = Tuning { near, far, nics_per_host: 8, ..host };
