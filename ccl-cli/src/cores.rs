@@ -11,7 +11,8 @@ pub fn allowed() -> Vec<usize> {
     (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect()
 }
 
-/// An equal share of the allowed CPUs for each of `ranks`, if there are enough to go round.
+/// An equal share of the allowed CPUs for each of `ranks`, if there are enough to go round, or if
+/// each CPU can take equally many ranks.
 pub fn shares(ranks: usize) -> Option<Vec<CpuSet>> {
     let mut cores = BTreeMap::<_, Vec<_>>::new();
     for cpu in allowed() {
@@ -36,6 +37,10 @@ fn divide(mut cores: Vec<Vec<usize>>, ranks: usize) -> Option<Vec<Vec<usize>>> {
     if cores.len() < ranks {
         cores = cores.concat().into_iter().map(|cpu| vec![cpu]).collect();
     }
+    if ranks.is_multiple_of(cores.len()) && ranks > 0 {
+        // The scheduler takes long to even out ranks that keep yielding.
+        return Some((0..ranks).map(|rank| cores[rank * cores.len() / ranks].clone()).collect());
+    }
     let each = cores.len().checked_div(ranks).filter(|&each| each > 0)?;
     // Spreading the spare cores out keeps the shares in step with the sockets.
     Some((0..ranks).map(|rank| cores[rank * cores.len() / ranks..][..each].concat()).collect())
@@ -51,5 +56,6 @@ mod tests {
         assert_eq!(divide(3).unwrap(), [[0, 4], [1, 5], [2, 6]]);
         assert_eq!(divide(8).unwrap().concat(), [0, 4, 1, 5, 2, 6, 3, 7]);
         assert_eq!(divide(9), None);
+        assert_eq!(divide(16).unwrap()[..5], [[0], [0], [4], [4], [1]]);
     }
 }
