@@ -81,6 +81,8 @@ impl Carrier for Connection {
 }
 
 const HEADER_BYTES: usize = 24;
+/// Up to this size, a copy that joins header and bytes is cheaper than a vectored call.
+const JOINED_BYTES: usize = 2048;
 
 fn encode(signature: Signature, len: usize) -> [u8; HEADER_BYTES] {
     bytemuck::cast([signature.0[0], signature.0[1], len as u64].map(u64::to_le_bytes))

@@ -1,13 +1,14 @@
 //! Fills the incoming ring from the socket.
 
 use std::io::{self, ErrorKind, IoSliceMut};
+use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 
 use ccl_core::transport::{Awaited, Label, Payload, Ring};
 use rustix::io::Errno;
 use rustix::net::{self, RecvAncillaryBuffer, RecvFlags};
 
-use crate::{HEADER_BYTES, decode};
+use crate::{HEADER_BYTES, JOINED_BYTES, decode};
 
 pub struct Receiver {
     ring: Ring,
@@ -86,18 +87,27 @@ impl Receiver {
         }
         let header = &mut self.header[self.read.min(HEADER_BYTES)..];
         let bytes = &mut bytes[self.read.saturating_sub(HEADER_BYTES)..];
-        let mut parts = [IoSliceMut::new(header), IoSliceMut::new(bytes)];
-        match net::recvmsg(
-            socket,
-            &mut parts,
-            &mut RecvAncillaryBuffer::default(),
-            RecvFlags::DONTWAIT,
-        ) {
-            Ok(received) if received.bytes == 0 => self.closed = true,
-            Ok(received) => self.read += received.bytes,
+        match read(socket, header, bytes) {
+            Ok(0) => self.closed = true,
+            Ok(count) => self.read += count,
             Err(Errno::AGAIN | Errno::INTR) => {}
             Err(error) => return Err(error.into()),
         }
         Ok(())
     }
+}
+
+/// Returns how many bytes came.
+fn read(socket: BorrowedFd<'_>, header: &mut [u8], bytes: &mut [u8]) -> Result<usize, Errno> {
+    let mut joined = [MaybeUninit::uninit(); JOINED_BYTES];
+    let Some(joined) = joined.get_mut(..header.len() + bytes.len()) else {
+        let mut parts = [IoSliceMut::new(header), IoSliceMut::new(bytes)];
+        let mut ancillary = RecvAncillaryBuffer::default();
+        return Ok(net::recvmsg(socket, &mut parts, &mut ancillary, RecvFlags::DONTWAIT)?.bytes);
+    };
+    let ((received, _), count) = net::recv(socket, joined, RecvFlags::DONTWAIT)?;
+    let (first, second) = received.split_at(count.min(header.len()));
+    header[..first.len()].copy_from_slice(first);
+    bytes[..second.len()].copy_from_slice(second);
+    Ok(count)
 }

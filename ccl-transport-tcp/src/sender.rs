@@ -7,10 +7,7 @@ use ccl_core::transport::{Ring, Signature};
 use rustix::io::Errno;
 use rustix::net::{self, SendAncillaryBuffer, SendFlags};
 
-use crate::{HEADER_BYTES, encode};
-
-/// Up to this size, joining header and bytes first is cheaper than a vectored call.
-const JOINED_BYTES: usize = 256;
+use crate::{HEADER_BYTES, JOINED_BYTES, encode};
 
 pub struct Sender {
     ring: Ring,
