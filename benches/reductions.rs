@@ -68,7 +68,10 @@ impl Bench {
         let sources: Vec<_> =
             (0..case.sources).map(|i| Operand { data: data(i), terms: 1, wide: false }).collect();
         let targets: Vec<_> = (0..case.targets)
-            .map(|i| Destination { data: data(MOST_SOURCES + i), wide: false, stream: case.stream })
+            .map(|i| Destination {
+                stream: case.stream,
+                ..Destination::new(data(MOST_SOURCES + i))
+            })
             .collect();
 
         let row = self.rows.iter().position(|row| row.0 == name).unwrap_or_else(|| {
@@ -149,13 +152,9 @@ fn measure(bench: &mut Bench, set: InstructionSet) {
     bench.row("memcpy", bytes, |from, to, count| unsafe {
         to[0].data.copy_from_nonoverlapping(from[0].data, count);
     });
-    for (name, case) in [
-        ("copy", bytes),
-        ("copy, two targets", Case { targets: 2, ..bytes }),
-        ("copy, streamed", Case { stream: true, ..bytes }),
-    ] {
+    for (name, case) in [("copy", bytes), ("copy, streamed", Case { stream: true, ..bytes })] {
         // SAFETY: `row` passes separate buffers of `count` bytes.
-        bench.row(name, case, |from, to, count| unsafe { copy(from[0].data, to, count) });
+        bench.row(name, case, |from, to, count| unsafe { copy(from[0].data, to[0], count) });
     }
 }
 

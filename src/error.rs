@@ -8,6 +8,16 @@ use serde::{Deserialize, Serialize};
 /// The result of a call into this library.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// A result for the path of a short call, on which copying one as large as an [`Error`] would show.
+pub(crate) type Lean<T> = Result<T, Box<Error>>;
+
+/// Not a `From`, which would keep programs from inferring the error type of a `?`.
+#[cold]
+#[allow(clippy::boxed_local, reason = "it is what `map_err` is given")]
+pub(crate) fn unbox(error: Box<Error>) -> Error {
+    *error
+}
+
 /// A rank and the host that it runs on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]

@@ -87,10 +87,12 @@ impl<T: Element> fmt::Debug for SharedBuffer<T> {
     }
 }
 
-/// These addresses as part of a shared buffer, if they are one.
-pub(crate) fn find(addresses: &Range<usize>) -> Option<Span> {
+/// Each range of addresses as part of a shared buffer, if it is one.
+pub(crate) fn find(ranges: [&Range<usize>; 2]) -> [Option<Span>; 2] {
     let registry = REGISTRY.read();
-    let (start, span) = registry.range(..=addresses.start).next_back()?;
-    let part = span.get(addresses.start - start, addresses.len());
-    part.filter(|part| !part.is_empty() && !part.memory().is_withdrawn())
+    ranges.map(|addresses| {
+        let (start, span) = registry.range(..=addresses.start).next_back()?;
+        let part = span.get(addresses.start - start, addresses.len());
+        part.filter(|part| !part.is_empty() && !part.memory().is_withdrawn())
+    })
 }

@@ -416,3 +416,29 @@ proptest::proptest! {
         });
     }
 }
+
+/// One-way calls let a rank run ahead, and two-way ones tell it how far its peers have come.
+#[test]
+fn short_calls_in_any_order_never_overwrite_a_slot_in_use() {
+    for (size, slots) in [(2, "2"), (2, "4"), (3, "2")] {
+        threads(&options(&[("CCL_SLOTS", slots)]), size, |comm| {
+            let (mut script, me) = (fastrand::Rng::with_seed(7), comm.rank() as u32);
+            for call in 0..5000 {
+                let (len, root) = ([1, 8, 9, 700][script.usize(..4)], script.usize(..size));
+                let (mut values, sum) =
+                    (vec![call + me; len], (0..size as u32).map(|rank| call + rank).sum());
+                if fastrand::u8(..) == 0 {
+                    std::thread::sleep(Duration::from_micros(200));
+                }
+                let expected = match script.u8(..3) {
+                    0 => comm.all_reduce(&mut values, Op::Sum).map(|()| sum),
+                    1 => comm.broadcast(&mut values, root).map(|()| call + root as u32),
+                    _ => comm
+                        .reduce(&mut values, Op::Sum, root)
+                        .map(|()| if comm.rank() == root { sum } else { call + me }),
+                };
+                assert_eq!(values, vec![expected.unwrap(); len], "call {call}");
+            }
+        });
+    }
+}

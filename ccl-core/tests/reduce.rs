@@ -86,7 +86,12 @@ fn step(data_type: DataType, op: Op, ranks: u32, sources: &[Source], wide: bool)
             }
         }
         let targets: Vec<_> = (written.iter())
-            .map(|&index| Destination { data: buffers[index].data(), wide, stream: rng.bool() })
+            .map(|&index| Destination {
+                data: buffers[index].data(),
+                wide,
+                stream: rng.bool(),
+                fetches_at: rng.usize(..),
+            })
             .collect();
 
         // SAFETY: every buffer holds `count` elements, and a target is a whole source or is new.
@@ -344,10 +349,10 @@ fn copies_reach_every_target() {
                 places.push(source.data());
             }
             let targets: Vec<_> = (places.into_iter())
-                .map(|data| Destination { data, wide: false, stream: rng.bool() })
+                .map(|data| Destination { stream: rng.bool(), ..Destination::new(data) })
                 .collect();
             // SAFETY: every buffer holds `len` bytes.
-            unsafe { copy(source.data(), &targets, len) };
+            targets.iter().for_each(|&target| unsafe { copy(source.data(), target, len) });
             assert!(buffers.iter().chain([&source]).all(|buffer| buffer.bytes() == bytes), "{len}");
         }
     }
@@ -370,8 +375,10 @@ fn nothing_beyond_an_operand_is_read() {
             for (count, wide) in (0..130).flat_map(|count| [(count, false), (count, true)]) {
                 let width = if wide { data_type.wide_size(op) } else { data_type.size() };
                 let data = end.cast::<u8>().sub(count * width);
-                let (source, target) =
-                    (Operand { data, terms: 1, wide }, Destination { data, wide, stream: false });
+                let (source, target) = (
+                    Operand { data, terms: 1, wide },
+                    Destination { wide, ..Destination::new(data) },
+                );
                 Reducer::using(set, data_type, op, 1).run(&[source], &[target], count);
             }
         }

@@ -4,7 +4,8 @@ use std::ffi::c_void;
 
 use super::Communicator;
 use crate::buffer::{Buffer, BufferMut, View};
-use crate::raw::{Call, Operation, Stream};
+use crate::error::unbox;
+use crate::raw::{Call, Kind, Operation, Stream};
 use crate::{Collective, DataType, Op, Result, device};
 
 /// The operator and root of a call that takes neither.
@@ -202,6 +203,22 @@ impl Communicator {
     /// The pointers are valid for the elements that `operation` describes. Until the call returns, or
     /// until the stream has run it, nothing else writes them, or reads those that it writes.
     pub unsafe fn call_raw(&self, operation: Operation<'_>, stream: Option<Stream>) -> Result<()> {
+        let (Kind::Collective { call, input, output }, None) = (operation.0, stream) else {
+            // SAFETY: passed on to the caller.
+            return unsafe { self.call_any(operation, stream) };
+        };
+        let (work, engine) = (
+            self.core.place.check_collective(call, input, output).map_err(unbox)?,
+            &self.core.collectives,
+        );
+        self.core.check_process()?;
+        // SAFETY: passed on to the caller, and we wait before returning.
+        engine.wait(&unsafe { engine.submit(&work, true) }.map_err(unbox)?, None).map(drop)
+    }
+
+    /// [`call_raw`](Self::call_raw) for any operation, out of the way of those that count nanoseconds.
+    #[inline(never)]
+    unsafe fn call_any(&self, operation: Operation<'_>, stream: Option<Stream>) -> Result<()> {
         let request = self.core.place.check(operation)?;
         // SAFETY: passed on to the caller, and we wait before returning.
         unsafe {
@@ -220,8 +237,11 @@ impl Communicator {
         input: Option<View<'_>>,
         output: View<'_>,
     ) -> Result<()> {
-        let operation =
-            self.core.place.describe(collective, op_and_root, input.as_ref(), &output)?;
+        let operation = self
+            .core
+            .place
+            .describe(collective, op_and_root, input.as_ref(), &output)
+            .map_err(unbox)?;
         // SAFETY: the operation stays within the buffers, which are borrowed.
         unsafe { self.call_raw(operation, device::stream_of([&output].into_iter().chain(&input))?) }
     }

@@ -15,6 +15,7 @@ use super::{Lineage, Membership, tuning};
 use crate::control::{self, ControlThread, Health};
 use crate::device::Device;
 use crate::engine::{Engine, Progress, Tickets};
+use crate::error::unbox;
 use crate::links::{Peers, Traffic, Transports};
 use crate::log::Log;
 use crate::net::{Admitted, Presence, Purpose};
@@ -146,7 +147,6 @@ impl Core {
     /// # Safety
     ///
     /// As for [`Engine::submit`].
-    #[inline(always)]
     pub unsafe fn submit(
         &self,
         request: Request<'_>,
@@ -156,7 +156,10 @@ impl Core {
         match request {
             Request::Collective(work) => {
                 // SAFETY: passed on to the caller.
-                Ok((&self.collectives, unsafe { self.collectives.submit(&work, runs_now) }?))
+                Ok((
+                    &self.collectives,
+                    unsafe { self.collectives.submit(&work, runs_now) }.map_err(unbox)?,
+                ))
             }
             Request::Transfers(transfers) => {
                 // SAFETY: passed on to the caller.

@@ -6,6 +6,7 @@ use ccl_core::call::{Call, Collective};
 
 use crate::buffer::View;
 use crate::engine::Work;
+use crate::error::{Lean, unbox};
 use crate::raw::{Kind, Operation, Transfer};
 use crate::{DataType, Error, Op, Result};
 
@@ -24,13 +25,14 @@ pub(crate) struct Place {
 }
 
 impl Place {
-    #[inline(always)]
     pub(super) fn check<'a>(self, Operation(operation): Operation<'a>) -> Result<Request<'a>> {
         match operation {
-            Kind::Collective { call, input, output } => self.check_collective(call, input, output),
-            Kind::Uneven { data_type, input, sends, output, receives } => {
-                self.check_uneven(data_type, [input, output], [sends, receives])
+            Kind::Collective { call, input, output } => {
+                self.check_collective(call, input, output).map(Request::Collective).map_err(unbox)
             }
+            Kind::Uneven { data_type, input, sends, output, receives } => self
+                .check_uneven(data_type, [input, output], [sends, receives])
+                .map(Request::Collective),
             Kind::Transfers(transfers) => {
                 for transfer in transfers {
                     Error::check_rank("peer", transfer.peer, self.size)?;
@@ -39,7 +41,8 @@ impl Place {
                         transfer.address,
                         Some(transfer.count),
                         transfer.data_type,
-                    )?;
+                    )
+                    .map_err(unbox)?;
                 }
                 Ok(Request::Transfers(transfers))
             }
@@ -47,11 +50,16 @@ impl Place {
     }
 
     #[inline(always)]
-    fn check_collective(self, call: Call, input: usize, output: usize) -> Result<Request<'static>> {
+    pub(super) fn check_collective(
+        self,
+        call: Call,
+        input: usize,
+        output: usize,
+    ) -> Lean<Work<'static>> {
         let call = match call.collective {
             Collective::Barrier => Call::new(Collective::Barrier, 0, DataType::U8),
             other if other.counts_per_pair() => {
-                return Err(Error::Argument(format!("{other} has an operation of its own")));
+                return Err(Error::Argument(format!("{other} has an operation of its own")).into());
             }
             // Fields that the call ignores must not make its signature differ.
             other => Call::new(other, call.count, call.data_type).op(call.op).root(call.root),
@@ -76,9 +84,10 @@ impl Place {
         if !is_allowed {
             return Err(Error::Argument(format!(
                 "{call}: the input and output overlap, but not as working in place needs"
-            )));
+            ))
+            .into());
         }
-        Ok(Request::Collective(Work { call, input, output, in_place, uneven: None }))
+        Ok(Work { call, input, output, in_place, uneven: None })
     }
 
     fn check_uneven(
@@ -86,7 +95,7 @@ impl Place {
         data_type: DataType,
         addresses: [usize; 2],
         ranges: [&[Range<usize>]; 2],
-    ) -> Result<Request<'_>> {
+    ) -> Result<Work<'_>> {
         let call = Call::new(Collective::AllToAllUneven, 0, data_type);
         let [sends, receives] = ranges;
         check_len(call.collective, "the list of sends", sends.len(), self.size)?;
@@ -103,8 +112,10 @@ impl Place {
         let end = |ranges: &[Range<usize>]| {
             ranges.iter().filter(|range| !range.is_empty()).map(|range| range.end).max()
         };
-        let input = extent("the input", addresses[0], end(sends).or(Some(0)), data_type)?;
-        let output = extent("the output", addresses[1], end(receives).or(Some(0)), data_type)?;
+        let input =
+            extent("the input", addresses[0], end(sends).or(Some(0)), data_type).map_err(unbox)?;
+        let output = extent("the output", addresses[1], end(receives).or(Some(0)), data_type)
+            .map_err(unbox)?;
 
         let mut written: Vec<_> = receives.iter().filter(|range| !range.is_empty()).collect();
         written.sort_unstable_by_key(|range| range.start);
@@ -113,7 +124,7 @@ impl Place {
                 "{call}: a range of the output overlaps another, or the input"
             )));
         }
-        Ok(Request::Collective(Work { call, input, output, in_place: false, uneven: Some(ranges) }))
+        Ok(Work { call, input, output, in_place: false, uneven: Some(ranges) })
     }
 
     /// Works out a collective's count from its buffers. With no `input`, it works in place in `output`.
@@ -124,14 +135,14 @@ impl Place {
         (op, root): (Op, usize),
         input: Option<&View<'_>>,
         output: &View<'_>,
-    ) -> Result<Operation<'static>> {
+    ) -> Lean<Operation<'static>> {
         Error::check_rank("root", root, self.size)?;
         let mut call = Call::new(collective, 0, output.data_type).op(op).root(root);
         let (input_shares, output_shares) = call.shares(self.rank, self.size);
         let count = |name, view: &View<'_>, shares: usize| match shares {
             1 => Ok(view.len),
             _ if view.len.is_multiple_of(shares) => Ok(view.len / shares),
-            _ => Err(uneven_shares(collective, name, view.len, shares)),
+            _ => Lean::Err(uneven_shares(collective, name, view.len, shares).into()),
         };
         let Some(input) = input else {
             let shares = input_shares.max(output_shares);
@@ -218,7 +229,7 @@ fn extent(
     address: usize,
     count: Option<usize>,
     data_type: DataType,
-) -> Result<Range<usize>> {
+) -> Lean<Range<usize>> {
     let bytes = count
         .and_then(|count| count.checked_mul(data_type.size()))
         .filter(|&bytes| bytes <= isize::MAX as usize);
@@ -229,7 +240,7 @@ fn extent(
         _ if address & (data_type.size() - 1) != 0 => "is not aligned for its elements",
         Some((_, Some(end))) => return Ok(address..end),
     };
-    Err(Error::Argument(format!("{name}, of {data_type} at {address:#x}, {problem}")))
+    Err(Error::Argument(format!("{name}, of {data_type} at {address:#x}, {problem}")).into())
 }
 
 #[inline(always)]

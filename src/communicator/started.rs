@@ -10,6 +10,7 @@ use super::Communicator;
 use super::blocking::{PLAIN, barrier};
 use crate::buffer::{Buffer, BufferMut, OwnedBuffers};
 use crate::engine::{Engine, Tickets};
+use crate::error::unbox;
 use crate::raw::{Operation, Stream, Transfer};
 use crate::{Collective, Op, Result, device};
 
@@ -228,8 +229,11 @@ impl Communicator {
     ) -> Result<Pending<B>> {
         self.start(buffers, |buffers| {
             let (input, output) = buffers.views();
-            let operation =
-                self.core.place.describe(collective, op_and_root, input.as_ref(), &output)?;
+            let operation = self
+                .core
+                .place
+                .describe(collective, op_and_root, input.as_ref(), &output)
+                .map_err(unbox)?;
             let stream = device::stream_of([&output].into_iter().chain(&input))?;
             // SAFETY: the operation stays within the buffers, which `start` keeps.
             unsafe { self.launch(operation, stream, Duration::ZERO) }

@@ -25,6 +25,7 @@ use self::queue::{Failed, Queue};
 pub(crate) use self::work::{Direction, Work};
 use crate::Result;
 use crate::control::Health;
+use crate::error::Lean;
 use crate::links::{HostOpener, LinkTable, Peers, Traffic, Transports};
 use crate::raw::Transfer;
 use crate::stats::Meter;
@@ -78,7 +79,8 @@ impl Engine {
     ///
     /// The buffers fit the call, and stay valid until [`wait`](Self::wait) has returned an error or
     /// true for the tickets.
-    pub unsafe fn submit(&self, work: &Work<'_>, runs_now: bool) -> Result<Tickets> {
+    #[inline(always)]
+    pub unsafe fn submit(&self, work: &Work<'_>, runs_now: bool) -> Lean<Tickets> {
         let mut _log = None;
         if self.has_rdma {
             _log = self.health.log.enter();
@@ -89,7 +91,7 @@ impl Engine {
             self.health.recorder.record(|sequence| Signature::new(sequence, &work.call));
         let backoff = runs_now.then(|| Backoff::new(self.is_crowded));
         // SAFETY: passed on to the caller.
-        unsafe { queue.submit(work, signature, backoff) }.map_err(|Failed| queue.stopped())
+        unsafe { queue.submit(work, signature, backoff) }.map_err(|Failed| queue.stopped().into())
     }
 
     /// A barrier that takes no number, for before the first collective.

@@ -130,13 +130,8 @@ impl Programs {
         let ports =
             plan.routes.iter().map(|&route| self.port(route, signature)).collect::<Result<_>>()?;
         let streams = written * call.data_type.size() >= self.streaming_bytes;
-        Ok(Arc::new(Program::new(
-            plan,
-            ports,
-            call,
-            self.links.opener.peers.roster.size(),
-            streams,
-        )))
+        let ranks = self.links.opener.peers.roster.size();
+        Ok(Arc::new(Program::new(plan, ports, call, ranks, streams).with_sprint(&self.ports)))
     }
 
     fn port(&mut self, route: Route, call: Signature) -> Result<usize> {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use ccl_core::call::Signature;
 use ccl_core::executor::{Backoff, Poll, Port, Program, Run, Workspace};
+use ccl_core::plan::Cursor;
 
 use super::programs::Programs;
 use super::{Tickets, Work, work};
@@ -170,19 +171,50 @@ impl Queue {
             self.push(Run::new(signature, 0, 0), None, None);
             return Err(Failed);
         }
-        let mut run = Run::new(signature, work.input.start, work.output.start);
-        work::share(&mut run, &work.input, &work.output);
-        let mut outcome = Ok(false);
-        if let Some(backoff) = backoff.filter(|_| self.jobs.is_empty()) {
-            // SAFETY: the run was prepared last, and the caller vouches for the buffers.
-            outcome = self.guarded(|queue| unsafe { queue.run_alone(&mut run, backoff) });
+        let mut backoff = backoff.filter(|_| self.jobs.is_empty());
+        let shared = work::shared(&work.input, &work.output);
+        let (mut cursor, buffers) = (Cursor::default(), [work.input.start, work.output.start]);
+        if let (Some(backoff), [None, None]) = (&mut backoff, &shared) {
+            let Programs { current, ports, .. } = &mut self.programs;
+            // SAFETY: the program is this work's, nothing is queued, and the caller vouches for the buffers.
+            match unsafe { current.sprint(signature, buffers, ports, &mut backoff.spins_left) } {
+                Ok(()) => {
+                    self.meter.stop(timer);
+                    return Ok(0..0);
+                }
+                Err(stopped) => cursor = stopped,
+            }
         }
+        let mut run = Run::new(signature, buffers[0], buffers[1]);
+        [run.shared_input, run.shared_output] = shared;
+        run.resume_at(cursor);
+        // SAFETY: as above.
+        Ok(unsafe { self.run_or_queue(run, timer, backoff) }?
+            .map_or(0..0, |ticket| ticket..ticket + 1))
+    }
+
+    /// Returns its ticket, if it was queued.
+    ///
+    /// # Safety
+    ///
+    /// As for [`run_alone`](Self::run_alone), except that calls may be queued if there is no `backoff`.
+    #[inline(never)]
+    unsafe fn run_or_queue(
+        &mut self,
+        mut run: Run,
+        timer: Option<Timer>,
+        backoff: Option<Backoff>,
+    ) -> Result<Option<u64>, Failed> {
+        let outcome = backoff.map_or(Ok(false), |backoff| {
+            // SAFETY: passed on to the caller.
+            self.guarded(|queue| unsafe { queue.run_alone(&mut run, backoff) })
+        });
         if let Ok(true) = outcome {
             self.meter.stop(timer);
-            return Ok(0..0);
+            return Ok(None);
         }
         let ticket = self.push(run, None, timer);
-        outcome.map(|_| ticket..ticket + 1)
+        outcome.map(|_| Some(ticket))
     }
 
     /// Returns whether the run is done.
@@ -237,7 +269,7 @@ impl Queue {
         let buffer =
             transfer.address..transfer.address + transfer.count * transfer.data_type.size();
         let mut run = Run::new(signature, buffer.start, buffer.start);
-        work::share(&mut run, &buffer, &buffer);
+        [run.shared_input, run.shared_output] = work::shared(&buffer, &buffer);
         self.push(run, Some(index), timer);
         Ok(())
     }

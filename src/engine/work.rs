@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use ccl_core::call::{Call, Collective};
-use ccl_core::executor::{DIRECT_BYTES, Run};
+use ccl_core::executor::DIRECT_BYTES;
 use ccl_core::plan::Route;
+use ccl_core::transport::Span;
 
 use crate::raw::Transfer;
 use crate::shared;
@@ -37,11 +38,12 @@ impl Transfer {
     }
 }
 
-/// Tells `run` which of its buffers, at these addresses, peers can be given access to.
+/// The buffers at these addresses, where it is worth giving peers access to them and that is possible.
 #[inline(always)]
-pub(super) fn share(run: &mut Run, input: &Range<usize>, output: &Range<usize>) {
-    if input.len().max(output.len()) >= DIRECT_BYTES {
-        run.shared_input = shared::find(input);
-        run.shared_output = shared::find(output);
+pub(super) fn shared(input: &Range<usize>, output: &Range<usize>) -> [Option<Span>; 2] {
+    if input.len().max(output.len()) < DIRECT_BYTES {
+        [None, None]
+    } else {
+        shared::find([input, output])
     }
 }

@@ -10,8 +10,8 @@ use ccl_core::executor::Usage;
 const STEPS: u64 = 8;
 /// Reading the clock twice costs a tenth of a call this quick, so such calls are sampled.
 const QUICK: Duration = Duration::from_micros(2);
-/// A call this large is always timed, and so are a communicator's first of each kind.
-const ALWAYS_TIMED_BYTES: usize = 16 << 10;
+/// A call this large is never quick, so it is always timed. So are a communicator's first of each kind.
+const ALWAYS_TIMED_BYTES: usize = 64 << 10;
 const ALWAYS_TIMED_CALLS: u64 = 100;
 /// One quick call in this many is timed. It is prime, so that no loop of calls hides one of its own.
 const SAMPLE: u32 = 31;

@@ -104,7 +104,7 @@ unsafe fn on_host(
         unsafe {
             reducer.run(
                 &[operand(input.add(start * size)), operand(row.as_ptr().cast())],
-                &[Destination { data: output.add(start * size), wide: false, stream: false }],
+                &[Destination::new(output.add(start * size))],
                 row_len.min(count - start),
             );
         }

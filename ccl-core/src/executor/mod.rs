@@ -3,9 +3,11 @@
 mod backoff;
 mod port;
 mod program;
+mod sprint;
 mod step;
 
 use std::io;
+use std::mem::MaybeUninit;
 
 pub use self::backoff::Backoff;
 pub use self::port::{Port, Usage};
@@ -68,6 +70,11 @@ impl Run {
             cursor: Cursor::default(),
             more_cursors: Vec::new(),
         }
+    }
+
+    /// Goes on from where a [sprint](Program::sprint) stopped.
+    pub fn resume_at(&mut self, cursor: Cursor) {
+        self.cursor = cursor;
     }
 
     /// Does some of what can be done. Where nothing but a neighbour's message is missing, it spins for
@@ -155,4 +162,13 @@ impl Run {
             }
         }
     }
+}
+
+/// # Safety
+///
+/// The first `len` items are initialised.
+#[inline(always)]
+unsafe fn initialised<T>(items: &[MaybeUninit<T>], len: usize) -> &[T] {
+    // SAFETY: passed on to the caller.
+    unsafe { std::slice::from_raw_parts(items.as_ptr().cast(), len.min(items.len())) }
 }

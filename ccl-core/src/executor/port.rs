@@ -96,13 +96,46 @@ impl Port {
 
     #[inline(always)]
     pub(super) fn has_room(&mut self) -> Result<bool, Fault> {
+        if self.finds_room() { Ok(true) } else { self.fail_if_closed().map(|()| false) }
+    }
+
+    #[inline(always)]
+    pub(super) fn finds_room(&mut self) -> bool {
         if self.sent >= self.room_until {
             self.look_for_room();
-            if self.sent >= self.room_until {
-                return self.fail_if_closed().map(|()| false);
-            }
         }
-        Ok(true)
+        self.sent < self.room_until
+    }
+
+    /// Takes it as known that the peer is done with all but our latest messages on a direct link.
+    /// Not reading its counter leaves that in its own cache.
+    #[inline(always)]
+    pub(super) fn assume_consumed_but(&mut self, latest: u64) {
+        let slots = self.link.outgoing.geometry().slots() as u64;
+        self.room_until = self.room_until.max(self.sent - latest + slots);
+    }
+
+    /// The bytes of the next message on a direct link, if it comes within `spins` looks, is the
+    /// expected one and lies in its slot.
+    #[inline(always)]
+    pub(super) fn peek(&self, ours: Signature, len: usize, spins: &mut u32) -> Option<*const u8> {
+        let ring = &self.link.incoming;
+        loop {
+            if let Some(label) = ring.label(self.received) {
+                let is_plain = label.len == len && label.payload == Payload::Slot;
+                return (is_plain && agree(label.signature, ours))
+                    .then(|| ring.slot(self.received, len).cast_const());
+            }
+            *spins = spins.checked_sub(1)?;
+            std::hint::spin_loop();
+        }
+    }
+
+    /// Publishes the slot of a direct link. There must be room.
+    #[inline(always)]
+    pub(super) fn hand_over(&mut self, signature: Signature, len: usize) {
+        self.usage.bytes_sent += len as u64;
+        self.stamp(Label::new(signature, len, Payload::Slot));
     }
 
     /// Whether the next message is here, after up to `spins` more looks if the link is direct.
@@ -139,14 +172,12 @@ impl Port {
         let Some(label) = self.link.incoming.label(self.received) else {
             return Err(self.fault(nonsense("a message was taken back")));
         };
-        // Word by word, since comparing both at once would stall on the stores that made `ours`.
-        if (label.signature.0[0] ^ ours.0[0]) | (label.signature.0[1] ^ ours.0[1]) != 0 {
+        if !agree(label.signature, ours) {
             return Err(Fault::Mismatch { peer: self.peer, ours, theirs: label.signature });
         }
         if label.len != len {
             return Err(self.fault(nonsense("a message has the wrong length")));
         }
-        self.usage.bytes_received += len as u64;
         match label.payload {
             Payload::Slot => Ok(Some(self.link.incoming.slot(self.received, len))),
             Payload::Lent { key, offset } => self
@@ -160,7 +191,8 @@ impl Port {
     }
 
     #[inline(always)]
-    pub(super) fn consume(&mut self) {
+    pub(super) fn consume(&mut self, len: usize) {
+        self.usage.bytes_received += len as u64;
         self.received += 1;
         self.link.incoming.consume(self.received);
     }
@@ -204,6 +236,12 @@ impl Port {
     /// There must be room.
     #[inline(always)]
     pub(super) fn publish(&mut self, label: Label) -> Result<(), Fault> {
+        self.stamp(label);
+        self.push().map(drop)
+    }
+
+    #[inline(always)]
+    fn stamp(&mut self, label: Label) {
         assert!(self.sent < self.room_until);
         // SAFETY: a port is its link's only producer, and has room as just checked.
         unsafe { self.link.outgoing.publish(self.sent, label) };
@@ -212,7 +250,6 @@ impl Port {
             // Fetching the peer's counter now overlaps with the wait for its answer.
             self.look_for_room();
         }
-        self.push().map(drop)
     }
 
     #[inline(always)]
@@ -226,4 +263,10 @@ impl Port {
     fn push(&mut self) -> Result<bool, Fault> {
         Ok(self.is_direct || self.link.carrier.progress().map_err(|error| self.fault(error))?)
     }
+}
+
+/// Word by word, since comparing both at once would stall on the stores that made `ours`.
+#[inline(always)]
+fn agree(theirs: Signature, ours: Signature) -> bool {
+    (theirs.0[0] ^ ours.0[0]) | (theirs.0[1] ^ ours.0[1]) == 0
 }

@@ -1,6 +1,8 @@
 //! A plan made ready to run.
 
-use crate::call::Call;
+use super::Port;
+use super::sprint::Sprint;
+use crate::call::{Call, Collective};
 use crate::plan::{Lane, Place, Plan};
 use crate::reduce::Reducer;
 
@@ -17,10 +19,13 @@ pub struct Program {
     pub(super) reducer: Reducer,
     pub(super) counts_per_pair: bool,
     pub(super) exposes_output: bool,
-    /// Whether final results should bypass the cache.
+    /// Whether final results should bypass the cache, which they must not if they are read again.
     pub(super) streams: bool,
+    /// Whether each part of the output is written when the same part of the input has just been read.
+    pub(super) mirrors_input: bool,
     /// False for a receive, which must not wait for what a send left on the same port.
     pub(super) sends: bool,
+    pub(super) sprint: Option<Sprint>,
 }
 
 /// Where a lane's scratch memory and accumulator start, in bytes from the start of the workspace.
@@ -35,7 +40,7 @@ impl Program {
     pub fn new(plan: Plan, ports: Vec<usize>, call: Call, ranks: usize, streams: bool) -> Self {
         let (element_bytes, wide_bytes) =
             (call.data_type.size(), call.data_type.wide_size(call.op));
-        let (mut workspace_lines, mut sends) = (0, false);
+        let (mut workspace_lines, mut sends, mut rereads) = (0, false, false);
         let mut reserve = |bytes: usize| {
             let start = workspace_lines * size_of::<Line>();
             workspace_lines += bytes.div_ceil(size_of::<Line>());
@@ -44,6 +49,8 @@ impl Program {
         let lanes = Vec::from_iter(plan.lanes.into_iter().map(|mut lane| {
             for step in lane.phases.iter_mut().flat_map(|phase| &mut phase.steps) {
                 sends |= step.targets.iter().any(|target| target.place.link().is_some());
+                rereads |=
+                    step.sources.iter().any(|source| matches!(source.place, Place::Output(_)));
                 let sources = step.sources.iter_mut().map(|source| &mut source.place);
                 for place in sources.chain(step.targets.iter_mut().map(|target| &mut target.place))
                 {
@@ -66,9 +73,23 @@ impl Program {
             reducer: Reducer::new(call.data_type, call.op, ranks as u32),
             counts_per_pair: call.collective.counts_per_pair(),
             exposes_output: plan.exposes_output,
-            streams,
+            streams: streams && !rereads,
+            mirrors_input: matches!(call.collective, Collective::AllReduce | Collective::AllToAll),
             sends,
+            sprint: None,
         }
+    }
+
+    /// Gives it a [sprint](Self::sprint), if it is a short collective on direct links of this table.
+    #[must_use]
+    pub fn with_sprint(mut self, table: &[Port]) -> Self {
+        if let [(lane, _)] = &self.lanes[..]
+            && !self.counts_per_pair
+            && self.ports.iter().all(|&port| table[port].is_direct)
+        {
+            self.sprint = Sprint::of(lane, &self.ports, self.element_bytes);
+        }
+        self
     }
 
     /// The ports that it uses.

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 
 use smallvec::SmallVec;
 
-use super::{Fault, Port, Program, Run};
+use super::{Fault, Port, Program, Run, initialised};
 use crate::call::Signature;
 use crate::plan::{Action, Place};
 use crate::reduce::{self, Destination, MAX_OPERANDS, Operand};
@@ -19,6 +19,11 @@ pub const DIRECT_BYTES: usize = 2048;
 
 /// How much of a result is made at a time on its way to a slot that a peer maps.
 const RELAY_BYTES: usize = 32 << 10;
+
+/// Whether a result of this size takes [that way](Round::relay) to such a slot.
+pub(super) fn is_relayed(bytes: usize) -> bool {
+    bytes >= RELAY_BYTES / 4
+}
 
 /// One round of one step, and what its places refer to.
 pub(super) struct Round<'a> {
@@ -129,7 +134,9 @@ impl Round<'_> {
             };
             if copied != Some(data.cast_const()) {
                 let wide = target.place == Place::Accumulator;
-                targets[written].write(Destination { data, wide, stream: streams && is_final });
+                let (stream, fetches_at) =
+                    (streams && is_final, self.next_input_from(target.place));
+                targets[written].write(Destination { data, wide, stream, fetches_at });
                 written += 1;
             }
         }
@@ -138,16 +145,14 @@ impl Round<'_> {
             // SAFETY: the loops above initialised that many of each. Every pointer covers this round's
             // elements, and the plan checker proves that a target overlaps a source only by being it.
             unsafe {
-                let targets = std::slice::from_raw_parts(targets.as_ptr().cast(), written);
-                let sources = std::slice::from_raw_parts(
-                    sources.as_ptr().cast(),
-                    step.sources.len().min(MAX_OPERANDS),
-                );
+                let targets = initialised(&targets, written);
+                let sources = initialised(&sources, step.sources.len());
                 match copied {
-                    Some(source) => reduce::copy(source, targets, bytes),
-                    None if fills_shared_slot && bytes >= RELAY_BYTES / 4 => {
-                        self.relay(sources, targets)
+                    // One `memcpy` each, for the reason that `relay` gives. Links come last in a step.
+                    Some(source) => {
+                        targets.iter().rev().for_each(|&target| reduce::copy(source, target, bytes))
                     }
+                    None if fills_shared_slot && is_relayed(bytes) => self.relay(sources, targets),
                     None => self.program.reducer.run(sources, targets, self.action.len),
                 }
             }
@@ -164,7 +169,7 @@ impl Round<'_> {
         }
         for source in &step.sources {
             if let Place::Link(index) = source.place {
-                ports[index].consume();
+                ports[index].consume(bytes);
             }
         }
         Ok(())
@@ -182,7 +187,7 @@ impl Round<'_> {
         #[repr(C, align(64))]
         struct Piece([u8; RELAY_BYTES]);
         let mut piece = MaybeUninit::<Piece>::uninit();
-        let piece = Destination { data: piece.as_mut_ptr().cast(), wide: false, stream: false };
+        let piece = Destination::new(piece.as_mut_ptr().cast());
         let (mut sources, mut left) =
             (SmallVec::<[_; MAX_OPERANDS]>::from_slice(sources), self.action.len);
         while left != 0 {
@@ -193,7 +198,7 @@ impl Round<'_> {
                 self.program.reducer.run(&sources, &[piece], len);
                 for target in targets {
                     let target = Destination { data: target.data.add(self.bytes(done)), ..*target };
-                    reduce::copy(piece.data, &[target], self.bytes(len));
+                    reduce::copy(piece.data, target, self.bytes(len));
                 }
             }
             for source in &mut sources {
@@ -242,6 +247,17 @@ impl Round<'_> {
             payload,
             lands: lands.map(|offset| self.bytes(offset + self.action.start) as u64),
         }
+    }
+
+    /// How far from this target the input lies that the next round will read, or zero if that is unknown.
+    #[inline(always)]
+    fn next_input_from(&self, target: Place) -> usize {
+        let is_known = self.program.mirrors_input
+            && matches!(target, Place::Output(_))
+            && self.run.shared_input.is_none();
+        let ahead =
+            self.run.input.wrapping_sub(self.run.output).wrapping_add(self.bytes(self.action.len));
+        if is_known { ahead } else { 0 }
     }
 
     /// Where a message that skipped its slot now lies.

@@ -278,6 +278,9 @@ impl<const WHOLE: bool> Block<WHOLE> {
                 }
             } else if target.stream && to.is_aligned() {
                 for (i, vector) in vectors.iter().enumerate() {
+                    if target.fetches_at != 0 {
+                        prefetch(to.wrapping_add(i).cast::<u8>().wrapping_add(target.fetches_at));
+                    }
                     vector.stream(to.wrapping_add(i));
                 }
             } else {
@@ -286,6 +289,16 @@ impl<const WHOLE: bool> Block<WHOLE> {
                 }
             }
         }
+    }
+}
+
+/// Asks for any address's line, for the second-level cache. Only x86 streams, and so only x86 needs it.
+#[inline(always)]
+fn prefetch(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast())
     }
 }
 

@@ -40,6 +40,17 @@ pub struct Destination {
     pub wide: bool,
     /// A hint to write past the cache. Such stores are fenced before the step returns.
     pub stream: bool,
+    /// Unless zero: while streaming, fetch what lies this many bytes on, with wrap-around, into the cache.
+    /// Memory then serves the next step's reads during this one's writes.
+    pub fetches_at: usize,
+}
+
+impl Destination {
+    /// Narrow elements, written through the cache.
+    #[inline]
+    pub fn new(data: *mut u8) -> Self {
+        Self { data, wide: false, stream: false, fetches_at: 0 }
+    }
 }
 
 /// Runs the steps of one collective.
@@ -160,26 +171,22 @@ impl Reducer {
     }
 }
 
-/// Copies `bytes` bytes to every target, reading them once. `wide` means nothing here.
+/// Copies `bytes` bytes. `wide` means nothing here.
 ///
 /// # Safety
 ///
-/// The source and the targets are valid for `bytes` bytes. A target may be the source itself;
-/// nothing else overlaps it.
+/// Both are valid for `bytes` bytes, and are the same or do not overlap.
 #[inline]
-pub unsafe fn copy(source: *const u8, targets: &[Destination], bytes: usize) {
+pub unsafe fn copy(source: *const u8, target: Destination, bytes: usize) {
     // SAFETY: the contract is the same, and a fold of one source of bytes is a copy.
     unsafe {
-        match targets {
-            _ if bytes <= SHORT => {
-                targets.iter().for_each(|target| copy_short(source, target.data, bytes));
-            }
-            [target] if target.data.cast_const() == source => {}
-            [target] if !target.stream => target.data.copy_from_nonoverlapping(source, bytes),
-            _ => {
-                let source = Operand { data: source, terms: 1, wide: false };
-                Reducer::new(DataType::U8, Op::Sum, 1).run(&[source], targets, bytes);
-            }
+        if bytes <= SHORT {
+            copy_short(source, target.data, bytes);
+        } else if target.stream {
+            let source = Operand { data: source, terms: 1, wide: false };
+            Reducer::new(DataType::U8, Op::Sum, 1).run(&[source], &[target], bytes);
+        } else if target.data.cast_const() != source {
+            target.data.copy_from_nonoverlapping(source, bytes);
         }
     }
 }

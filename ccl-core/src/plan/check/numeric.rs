@@ -67,7 +67,7 @@ impl Numeric<'_> {
         let place = action.step.targets[0].place;
         let mut result = vec![0; action.len * self.width(place)];
         let wide = place == Place::Accumulator;
-        let target = Destination { data: result.as_mut_ptr(), wide, stream: false };
+        let target = Destination { wide, ..Destination::new(result.as_mut_ptr()) };
         // SAFETY: each operand and the result is its own allocation of `action.len` elements, and
         // the checker has seen to their number and to the accumulator's place.
         unsafe { self.reducer.run(&sources.collect::<Messages<_>>(), &[target], action.len) };
