@@ -17,8 +17,8 @@ pub const MAX_OPERANDS: usize = 8;
 /// Stores that straddle a cache line cost double, and streaming stores should fill whole lines.
 const CACHE_LINE: usize = 64;
 
-/// With fewer blocks than this, reaching an aligned address costs more than it saves.
-const BLOCKS_WORTH_ALIGNING: usize = 8;
+/// With fewer bytes than this, reaching an aligned address costs more than it saves.
+const BYTES_WORTH_ALIGNING: usize = 2048;
 
 /// Elements that a step reads.
 #[derive(Clone, Copy, Debug)]
@@ -111,7 +111,7 @@ impl Reducer {
         let lead = streamed.unwrap_or(&step.targets[0]);
         let width =
             if lead.wide { self.data_type.wide_size(self.op) } else { self.data_type.size() };
-        let start = if count >= BLOCKS_WORTH_ALIGNING * block {
+        let start = if count * width >= BYTES_WORTH_ALIGNING {
             count.min((lead.data.addr().wrapping_neg() % CACHE_LINE) >> width.trailing_zeros())
         } else {
             0
