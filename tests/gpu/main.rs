@@ -7,7 +7,6 @@ mod buffers;
 mod failures;
 mod graphs;
 mod machines;
-mod numerics;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -16,16 +15,7 @@ use std::sync::Arc;
 use ccl::Communicator;
 use ccl::cuda::cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 use ccl::raw::Stream;
-use support::Job;
-
-/// Processes that run the calling test.
-fn job(size: usize) -> Job {
-    let job = Job::new(size).env("CUDA_DEVICE_MAX_CONNECTIONS", 32);
-    match std::env::var_os("TEST_REAL_GPU") {
-        Some(_) => job,
-        None => job.env("LD_LIBRARY_PATH", ccl_sim_gpu::library_dir().display()),
-    }
-}
+use support::{Job, gpu_job as job};
 
 /// Runs `body` on every rank of each job.
 fn on_ranks(jobs: impl FnOnce() -> Vec<Job>, body: impl FnOnce(Rank)) {

@@ -13,6 +13,7 @@
 mod cases;
 mod data;
 mod gpu;
+mod gpu_numerics;
 mod hip;
 mod memory;
 #[path = "../support/mod.rs"]

@@ -67,6 +67,15 @@ impl Job {
     }
 }
 
+/// A job on the simulated GPU or, with `TEST_REAL_GPU=1`, on the machine's own.
+pub fn gpu_job(size: usize) -> Job {
+    let job = Job::new(size).env("CUDA_DEVICE_MAX_CONNECTIONS", 32);
+    match std::env::var_os("TEST_REAL_GPU") {
+        Some(_) => job,
+        None => job.env("LD_LIBRARY_PATH", ccl_sim_gpu::library_dir().display()),
+    }
+}
+
 /// Waits for ranks that must succeed, and returns what each printed.
 pub fn succeed(ranks: impl IntoIterator<Item = Rank>) -> Vec<String> {
     let ends: Vec<_> = ranks.into_iter().map(Rank::wait).collect();

@@ -1,6 +1,6 @@
 //! Puts the planner's plans through the checker, and the checker through planted faults.
 //!
-//! `PLAN_CHECKS=all` makes the sweeps as wide as `.ci/stages/plans` runs them.
+//! `PLAN_CHECKS=all` makes the sweeps as wide as `.ci/stages/plans` runs them, and `largest` wider still.
 
 mod choice;
 mod faults;
@@ -15,7 +15,7 @@ use ccl_core::algorithm::{Algorithm, LinkModel, Planner, Topology, Tuning};
 use ccl_core::call::{Call, Collective};
 
 fn is_thorough() -> bool {
-    std::env::var("PLAN_CHECKS").is_ok_and(|value| value == "all")
+    std::env::var("PLAN_CHECKS").is_ok_and(|value| value == "all" || value == "largest")
 }
 
 /// The collectives that `Planner::plan` takes.

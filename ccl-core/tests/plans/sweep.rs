@@ -85,12 +85,26 @@ fn packing_algorithms_are_right_up_to_64_ranks() {
     }
 }
 
-/// Where all ranks' buffers or plans together grow with the square of their number, the checker's
-/// own memory sets the limit.
+/// The most ranks at which the sweep affords to check `algorithm`.
+fn affordable_ranks(collective: Collective, algorithm: Algorithm) -> usize {
+    use {Algorithm::*, Collective::*};
+    let [linear, slow_to_plan, quadratic] = match std::env::var("PLAN_CHECKS").as_deref() {
+        Ok("largest") => [MAX_RANKS, MAX_RANKS, 1030],
+        Ok("all") => [MAX_RANKS, 4099, 515],
+        _ => [1030, 130, 130],
+    };
+    match (collective, algorithm) {
+        // All ranks' buffers or messages together grow with the square of their number.
+        (ReduceScatter | AllGather | AllToAll, _) | (AllReduce | Barrier, OneShot) => quadratic,
+        // Only the time to make all ranks' plans does.
+        (AllReduce, Ring | Hierarchical | Direct) | (Reduce, Direct) => slow_to_plan,
+        _ => linear,
+    }
+}
+
 #[test]
 fn large_communicators_are_right() {
-    let sizes: &[_] = if is_thorough() { &[128, 515, 4099, MAX_RANKS] } else { &[130, 1030] };
-    let quadratic_limit = if is_thorough() { 515 } else { 130 };
+    let sizes: &[_] = if is_thorough() { &[128, 515, 1030, 4099, MAX_RANKS] } else { &[130, 1030] };
     for &ranks in sizes {
         let topology = Topology::uniform(ranks, 8);
         for collective in collectives() {
@@ -100,13 +114,7 @@ fn large_communicators_are_right() {
                 _ => Call::new(collective, 1, DataType::F32).root(ranks * 2 / 3),
             };
             for (algorithm, planner) in each_algorithm(&topology, &Tuning::default(), &call) {
-                use {Algorithm::*, Collective::*};
-                let is_quadratic = match collective {
-                    ReduceScatter | AllGather | AllToAll => true,
-                    AllReduce | Barrier => !matches!(algorithm, Tree | Doubling | Halving),
-                    _ => (collective, algorithm) == (Reduce, Direct),
-                };
-                if !is_quadratic || ranks <= quadratic_limit {
+                if ranks <= affordable_ranks(collective, algorithm) {
                     prove(&planner, call, 0xf0f0_3c3c_5555_00ff);
                 }
             }

@@ -1,13 +1,30 @@
 //! The kernel's arithmetic is the host's, bit for bit, on any bits at all.
+//!
+//! These run under the simulator or, with `TEST_REAL_GPU=1`, in the machine's own `SUITE_MEMORY`.
 
 use std::ffi::c_void;
 
-use ccl::cuda::cudarc::driver::{CudaSlice, DevicePtr};
-use ccl::raw::{Call, Operation, Scalar};
-use ccl::{Collective, DataType, Op};
+use ccl::raw::{Call, Operation, Scalar, Stream};
+use ccl::{Collective, Communicator, DataType, Op};
 use ccl_core::reduce::reference;
 
-use crate::{Rank, job, on_ranks};
+use crate::memory::{self, Block, Memory};
+use crate::support::{Job, gpu_job, rank_main};
+
+struct Rank<'a> {
+    comm: &'a Communicator,
+    memory: Box<dyn Memory + 'a>,
+}
+
+/// Runs `body` on every rank of each job.
+fn on_ranks(jobs: impl FnOnce() -> Vec<Job>, body: impl FnOnce(Rank<'_>)) {
+    rank_main(|| {
+        let comm = &Communicator::from_env().unwrap();
+        let kind = std::env::var("SUITE_MEMORY").unwrap_or("device".into());
+        body(Rank { comm, memory: memory::of_kind(&kind, comm, 0) });
+    });
+    jobs().iter().for_each(|job| drop(job.run()));
+}
 
 /// Random bits, many of them at the edges of their type: zeros, subnormals, extremes, infinities and NaNs.
 fn awkward(data_type: DataType, count: usize, seed: u64) -> Vec<u8> {
@@ -29,18 +46,21 @@ fn awkward(data_type: DataType, count: usize, seed: u64) -> Vec<u8> {
     bytes
 }
 
-impl Rank {
+impl Rank<'_> {
+    fn raw_stream(&self) -> Stream {
+        self.memory.stream().expect("SUITE_MEMORY is a GPU's")
+    }
+
     /// The bytes, `skew` bytes into a buffer.
-    fn upload(&self, bytes: &[u8], skew: usize) -> (CudaSlice<u8>, *mut c_void) {
-        let buffer = self.stream.clone_htod(&[&vec![0; skew], bytes].concat()).unwrap();
-        let address = buffer.device_ptr(&self.stream).0 as usize + skew;
-        (buffer, address as _)
+    fn upload(&self, bytes: &[u8], skew: usize) -> (Box<dyn Block + '_>, *mut c_void) {
+        let mut buffer = self.memory.upload(&[&vec![0; skew], bytes].concat());
+        let address = buffer.address().wrapping_byte_add(skew);
+        (buffer, address)
     }
 
     #[track_caller]
-    fn expect_bytes(&self, buffer: &CudaSlice<u8>, expected: &[u8], what: std::fmt::Arguments<'_>) {
-        self.comm.synchronize().unwrap();
-        let all = self.stream.clone_dtoh(buffer).unwrap();
+    fn expect_bytes(&self, buffer: &dyn Block, expected: &[u8], what: std::fmt::Arguments<'_>) {
+        let all = buffer.download();
         let actual = &all[all.len() - expected.len()..];
         let wrong = actual.iter().zip(expected).position(|(one, other)| one != other);
         assert_eq!(wrong.map(|at| (at, actual[at], expected[at])), None, "{what}");
@@ -63,7 +83,7 @@ impl Rank {
             &Vec::from_iter(inputs.iter().map(Vec::as_slice)),
         );
         self.expect_bytes(
-            &output,
+            &*output,
             &expected,
             format_args!("{op} of {} x {count} x {data_type} at {skews:?}", inputs.len()),
         );
@@ -77,7 +97,7 @@ fn every_reduction() -> impl Iterator<Item = (DataType, Op)> {
 #[test]
 fn one_step_matches_the_reference() {
     on_ranks(
-        || vec![job(1)],
+        || vec![gpu_job(1)],
         |rank| {
             for (data_type, op) in every_reduction() {
                 for sources in [2, 3, 7, 8] {
@@ -99,7 +119,7 @@ fn one_step_matches_the_reference() {
 #[test]
 fn every_alignment_gives_the_same_bytes() {
     on_ranks(
-        || vec![job(1)],
+        || vec![gpu_job(1)],
         |rank| {
             let mut random = fastrand::Rng::with_seed(1);
             for (from, to) in (0..16).flat_map(|from| (0..16).map(move |to| (from, to))) {
@@ -117,7 +137,7 @@ fn every_alignment_gives_the_same_bytes() {
                 // SAFETY: both buffers hold `len` bytes.
                 unsafe { rank.comm.call_raw(copy, Some(rank.raw_stream())) }.unwrap();
                 rank.expect_bytes(
-                    &output,
+                    &*output,
                     &inputs[0],
                     format_args!("a copy of {len} bytes from {from} to {to}"),
                 );
@@ -129,7 +149,7 @@ fn every_alignment_gives_the_same_bytes() {
 #[test]
 fn scaling_is_one_product() {
     on_ranks(
-        || vec![job(1)],
+        || vec![gpu_job(1)],
         |rank| {
             for &data_type in DataType::ALL {
                 let (count, mut bits) = (150_001 / data_type.size(), [0; 8]);
@@ -167,7 +187,7 @@ fn scaling_is_one_product() {
                         )
                         .unwrap();
                 }
-                rank.expect_bytes(&buffer, &expected, format_args!("{data_type}"));
+                rank.expect_bytes(&*buffer, &expected, format_args!("{data_type}"));
             }
         },
     );
@@ -177,8 +197,9 @@ fn scaling_is_one_product() {
 /// at every hop, but with equal slots and one lane it takes the same hops on the host and on the GPU.
 #[test]
 fn collectives_match_the_hosts() {
-    let in_rank_order = |size| job(size).env("CCL_REPRODUCIBLE", 1);
-    let ring = || job(3).env("CCL_ALGO", "ring").env("CCL_LANES", 1).env("CCL_SLOT_SIZE", "64K");
+    let in_rank_order = |size| gpu_job(size).env("CCL_REPRODUCIBLE", 1);
+    let ring =
+        || gpu_job(3).env("CCL_ALGO", "ring").env("CCL_LANES", 1).env("CCL_SLOT_SIZE", "64K");
     on_ranks(
         || vec![in_rank_order(10), ring()],
         |rank| {
@@ -204,7 +225,7 @@ fn collectives_match_the_hosts() {
                         .unwrap();
                 }
                 values.copy_from_slice(&bytemuck::cast_slice(&words)[..333 * data_type.size()]);
-                rank.expect_bytes(&buffer, &values, format_args!("{call}"));
+                rank.expect_bytes(&*buffer, &values, format_args!("{call}"));
             }
         },
     );
