@@ -26,6 +26,7 @@ pub struct Port {
     received: u64,
     /// Messages below this number are known to have room, which saves reading the peer's counter.
     room_until: u64,
+    sent_by_last_exchange: u64,
     /// Messages below this number may refer to the caller's memory.
     lent_until: u64,
     /// Why nothing more will come. It is only a fault once we need something.
@@ -42,6 +43,7 @@ impl Port {
             sent: 0,
             received: 0,
             room_until: 0,
+            sent_by_last_exchange: 0,
             lent_until: 0,
             closed: None,
         }
@@ -107,12 +109,14 @@ impl Port {
         self.sent < self.room_until
     }
 
-    /// Takes it as known that the peer is done with all but our latest messages on a direct link.
-    /// Not reading its counter leaves that in its own cache.
+    /// Ends a collective in which messages went both ways on a direct link. The peer has then completed
+    /// the previous such call, and with it taken all that we had sent. Knowing that without reading its
+    /// counter leaves the counter in its own cache.
     #[inline(always)]
-    pub(super) fn assume_consumed_but(&mut self, latest: u64) {
-        let slots = self.link.outgoing.geometry().slots() as u64;
-        self.room_until = self.room_until.max(self.sent - latest + slots);
+    pub(super) fn end_exchange(&mut self) {
+        let consumed = std::mem::replace(&mut self.sent_by_last_exchange, self.sent);
+        self.room_until =
+            self.room_until.max(consumed + self.link.outgoing.geometry().slots() as u64);
     }
 
     /// The bytes of the next message on a direct link, if it comes within `spins` looks, is the

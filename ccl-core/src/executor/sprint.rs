@@ -20,8 +20,8 @@ const MAX_BYTES: usize = 32 << 10;
 #[derive(Debug)]
 pub(super) struct Sprint {
     rounds: Box<[Round]>,
-    /// The ports that messages come from, and how many go the other way.
-    exchanges: Box<[(usize, u64)]>,
+    /// The ports on which messages go both ways.
+    exchanges: Box<[usize]>,
 }
 
 #[derive(Debug)]
@@ -39,7 +39,7 @@ struct Round {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Spot {
     Port(usize),
-    /// This many bytes into the input (0) or the output (1).
+    /// This many bytes into the input or, if true, the output.
     Buffer(bool, usize),
 }
 
@@ -53,12 +53,15 @@ impl Sprint {
             );
             cursor.advance(lane);
         }
-        let exchange = |&port: &usize| {
+        let is_exchange = |&port: &usize| {
             let mut sources = rounds.iter().flat_map(|round| &round.sources);
-            let sends = rounds.iter().filter(|round| round.targets.contains(&Spot::Port(port)));
-            sources.any(|&(spot, _)| spot == Spot::Port(port)).then(|| (port, sends.count() as u64))
+            sources.any(|&(spot, _)| spot == Spot::Port(port))
+                && rounds.iter().any(|round| round.targets.contains(&Spot::Port(port)))
         };
-        Some(Self { exchanges: ports.iter().filter_map(exchange).collect(), rounds: rounds.into() })
+        Some(Self {
+            exchanges: ports.iter().copied().filter(is_exchange).collect(),
+            rounds: rounds.into(),
+        })
     }
 }
 
@@ -82,10 +85,7 @@ impl Program {
             // SAFETY: passed on to the caller.
             unsafe { round.run(self, signature, buffers, ports, spins) }.ok_or(round.cursor)?;
         }
-        // A peer that has sent a message of this call has taken all of ours from before it.
-        for &(port, sent) in &sprint.exchanges {
-            ports[port].assume_consumed_but(sent);
-        }
+        sprint.exchanges.iter().for_each(|&port| ports[port].end_exchange());
         Ok(())
     }
 }
