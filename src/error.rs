@@ -43,17 +43,32 @@ impl fmt::Display for Peer {
 /// Its serialised form, like [`Peer`]'s, is for the ranks of one job, and may change between releases.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "the messages say what the fields are")]
 pub enum Error {
     /// A buffer has the wrong length for the call.
     #[error("{call}: {buffer} has {actual} elements, but needs {expected}")]
     #[non_exhaustive]
-    Length { call: String, buffer: String, expected: usize, actual: usize },
+    Length {
+        /// The call, in words.
+        call: String,
+        /// Which of its buffers.
+        buffer: String,
+        /// The elements that it needs.
+        expected: usize,
+        /// The elements that it has.
+        actual: usize,
+    },
 
     /// A root, peer or rank is not below the number of ranks.
     #[error("{role} {rank} is out of range: there are {size} ranks")]
     #[non_exhaustive]
-    Rank { role: String, rank: usize, size: usize },
+    Rank {
+        /// What the number stood for.
+        role: String,
+        /// The number that was given.
+        rank: usize,
+        /// The number of ranks.
+        size: usize,
+    },
 
     /// Some other argument is wrong.
     #[error("{0}")]
@@ -62,92 +77,184 @@ pub enum Error {
     /// A setting cannot be understood or cannot be had.
     #[error("{name}={value:?}: {reason}")]
     #[non_exhaustive]
-    Setting { name: String, value: String, reason: String },
+    Setting {
+        /// The variable's name.
+        name: String,
+        /// What it was set to.
+        value: String,
+        /// The cause, in words.
+        reason: String,
+    },
 
     /// The place where ranks meet at start-up gave no answer in time, or refused this rank.
     #[error("cannot join the job at {address}: {reason}")]
     #[non_exhaustive]
-    Unreachable { address: String, reason: String },
+    Unreachable {
+        /// That place.
+        address: String,
+        /// The cause, in words.
+        reason: String,
+    },
 
     /// Some ranks had not started by the timeout.
     #[error("{} of {size} never started", list(ranks.iter().map(|rank| format!("rank {rank}"))))]
     #[non_exhaustive]
-    NeverStarted { ranks: Vec<usize>, size: usize },
+    NeverStarted {
+        /// Their numbers.
+        ranks: Vec<usize>,
+        /// The number of ranks.
+        size: usize,
+    },
 
     /// Two processes or threads gave the same rank.
     #[error("rank {rank} is claimed twice: on {} and on {}", hosts[0], hosts[1])]
     #[non_exhaustive]
-    ClaimedTwice { rank: usize, hosts: [String; 2] },
+    ClaimedTwice {
+        /// That rank.
+        rank: usize,
+        /// Where the two run.
+        hosts: [String; 2],
+    },
 
     /// Two ranks differ in world size, protocol version or a setting that all must share.
     #[error("{what} differs: {} has {}, but {} has {}", peers[0], values[0], peers[1], values[1])]
     #[non_exhaustive]
-    Incompatible { what: String, peers: [Peer; 2], values: Box<[String; 2]> },
+    Incompatible {
+        /// That in which they differ.
+        what: String,
+        /// Those ranks.
+        peers: [Peer; 2],
+        /// What each of them has.
+        values: Box<[String; 2]>,
+    },
 
     /// A rank's process ended without leaving in good order.
     #[error("{peer} died")]
     #[non_exhaustive]
-    Died { peer: Peer },
+    Died {
+        /// That rank.
+        peer: Peer,
+    },
 
     /// A rank left in good order while it was still needed.
     #[error("{peer} has left, and so cannot take part in {call}")]
     #[non_exhaustive]
-    Left { peer: Peer, call: String },
+    Left {
+        /// That rank.
+        peer: Peer,
+        /// The call, in words.
+        call: String,
+    },
 
     /// A rank aborted the communicator, or dropped it with calls in flight.
     #[error("{peer} aborted the communicator")]
     #[non_exhaustive]
-    Aborted { peer: Peer },
+    Aborted {
+        /// That rank.
+        peer: Peer,
+    },
 
     /// A rank revoked the communicator, or began to shrink it.
     #[error("{peer} revoked the communicator")]
     #[non_exhaustive]
-    Revoked { peer: Peer },
+    Revoked {
+        /// That rank.
+        peer: Peer,
+    },
 
     /// Another rank's operating system, GPU or driver failed it.
     #[error("{peer} failed: {reason}")]
     #[non_exhaustive]
-    Failed { peer: Peer, reason: String },
+    Failed {
+        /// That rank.
+        peer: Peer,
+        /// The cause, in words.
+        reason: String,
+    },
 
     /// By the timeout, these ranks gave no sign of life: they are frozen or cut off.
     #[error("{} {} unresponsive: {call} has waited {waited:.1?}", list(peers), if peers.len() == 1 { "is" } else { "are" })]
     #[non_exhaustive]
-    Unresponsive { peers: Vec<Peer>, call: String, waited: Duration },
+    Unresponsive {
+        /// Those ranks.
+        peers: Vec<Peer>,
+        /// The call, in words.
+        call: String,
+        /// How long nothing moved.
+        waited: Duration,
+    },
 
     /// By the timeout, these ranks were alive but had not made the call.
     #[error("{} did not join {call} within {waited:.1?}; the last collective of rank {} was {last_call}", list(peers), peers.first().map_or(0, |peer| peer.rank))]
     #[non_exhaustive]
-    Absent { peers: Vec<Peer>, call: String, last_call: String, waited: Duration },
+    Absent {
+        /// Those ranks.
+        peers: Vec<Peer>,
+        /// The call, in words.
+        call: String,
+        /// The last collective that the first of them made.
+        last_call: String,
+        /// How long nothing moved.
+        waited: Duration,
+    },
 
     /// Every rank was alive and had made the call, but no data came by the timeout.
     #[error("{call} timed out: all ranks are alive, but nothing came from {peer} for {waited:.1?}")]
     #[non_exhaustive]
-    Timeout { peer: Peer, call: String, waited: Duration },
+    Timeout {
+        /// The rank whose data was awaited.
+        peer: Peer,
+        /// The call, in words.
+        call: String,
+        /// How long nothing moved.
+        waited: Duration,
+    },
 
     /// Two ranks made different calls.
     #[error("ranks disagree: {} called {}, but {} called {}", peers[0], calls[0], peers[1], calls[1])]
     #[non_exhaustive]
-    Mismatch { peers: [Peer; 2], calls: [String; 2] },
+    Mismatch {
+        /// Those ranks.
+        peers: [Peer; 2],
+        /// What each of them called.
+        calls: [String; 2],
+    },
 
     /// The first rank lost its link to the second, or could not open one.
     #[error("{} cannot reach {}: {reason}", peers[0], peers[1])]
     #[non_exhaustive]
-    Link { peers: [Peer; 2], reason: String },
+    Link {
+        /// This end, and the far one.
+        peers: [Peer; 2],
+        /// The cause, in words.
+        reason: String,
+    },
 
     /// The other ranks have shrunk the communicator without this one.
     #[error("the other ranks have carried on without {peer}")]
     #[non_exhaustive]
-    Excluded { peer: Peer },
+    Excluded {
+        /// This rank.
+        peer: Peer,
+    },
 
     /// Too few ranks joined a shrink by the timeout to be sure that the rest do not carry on as well.
     #[error("cannot shrink without a majority; not heard from: {}", if silent.is_empty() { "ranks that were left out meanwhile".into() } else { list(silent) })]
     #[non_exhaustive]
-    NoMajority { silent: Vec<Peer> },
+    NoMajority {
+        /// The ranks that did not answer.
+        silent: Vec<Peer>,
+    },
 
     /// The operating system refused something.
     #[error("cannot {action}: {reason}")]
     #[non_exhaustive]
-    System { action: String, reason: String },
+    System {
+        /// What was attempted.
+        action: String,
+        /// The cause, in words.
+        reason: String,
+    },
 
     /// A GPU or its driver is missing, or failed.
     #[error("{0}")]

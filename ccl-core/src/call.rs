@@ -12,17 +12,26 @@ pub const MAX_RANKS: usize = 1 << 14;
 /// A kind of call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum Collective {
+    /// Every rank gets the reduction of all ranks' inputs.
     AllReduce,
+    /// Each rank gets its share of that reduction.
     ReduceScatter,
+    /// Every rank gets all ranks' inputs, in rank order.
     AllGather,
+    /// Each rank sends each an equal share of its input.
     AllToAll,
+    /// The same, with a length for each pair of ranks.
     AllToAllUneven,
+    /// Every rank gets the root's input.
     Broadcast,
+    /// The root gets the reduction of all ranks' inputs.
     Reduce,
+    /// The root gets all ranks' inputs, in rank order.
     Gather,
+    /// Each rank gets its share of the root's input.
     Scatter,
+    /// No rank leaves before all have come.
     Barrier,
     /// A send or the receive that matches it.
     SendRecv,

@@ -14,10 +14,12 @@ use crate::{Error, LinkId, Network, NetworkLink, Result};
 
 /// A kernel that has been waiting for a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct Wait {
+    /// The rank that it waits for.
     pub peer: usize,
+    /// Its call.
     pub signature: Signature,
+    /// When the wait was first seen.
     pub since: Instant,
 }
 

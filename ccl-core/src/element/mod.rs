@@ -16,19 +16,30 @@ pub use self::names::UnknownName;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 #[repr(u8)]
-#[allow(missing_docs)]
 pub enum DataType {
+    /// [`i8`].
     I8,
+    /// [`u8`].
     U8,
+    /// [`i32`].
     I32,
+    /// [`u32`].
     U32,
+    /// [`i64`].
     I64,
+    /// [`u64`].
     U64,
+    /// IEEE 754's 16-bit float.
     F16,
+    /// [`f32`].
     F32,
+    /// [`f64`].
     F64,
+    /// The upper half of an `f32`.
     Bf16,
+    /// An 8-bit float with four bits of exponent.
     F8E4M3,
+    /// An 8-bit float with five bits of exponent.
     F8E5M2,
 }
 
