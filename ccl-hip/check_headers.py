@@ -86,7 +86,9 @@ def functions(source: str) -> Iterator[str]:
 def extended_launch(header: Path) -> str:
     """Its declaration as C, since its header is C++."""
     text = header.read_text()
-    declaration: str = re.findall(r"hipError_t hipExtModuleLaunchKernel\(.*?\);", text, re.DOTALL)[0]
+    declaration: str = re.findall(r"hipError_t hipExtModuleLaunchKernel\(.*?\);", text, re.DOTALL)[
+        0
+    ]
     return re.sub(r"= \w+", "", declaration)
 
 
