@@ -37,11 +37,9 @@ fn divide(mut cores: Vec<Vec<usize>>, ranks: usize) -> Option<Vec<Vec<usize>>> {
     if cores.len() < ranks {
         cores = cores.concat().into_iter().map(|cpu| vec![cpu]).collect();
     }
-    if ranks.is_multiple_of(cores.len()) && ranks > 0 {
-        // The scheduler takes long to even out ranks that keep yielding.
-        return Some((0..ranks).map(|rank| cores[rank * cores.len() / ranks].clone()).collect());
-    }
-    let each = cores.len().checked_div(ranks).filter(|&each| each > 0)?;
+    // Ranks that share CPUs are bound too, since the scheduler is slow to even out ones that keep yielding.
+    let is_even = cores.len() >= ranks || ranks.is_multiple_of(cores.len());
+    let each = cores.len().checked_div(ranks).filter(|_| is_even)?.max(1);
     // Spreading the spare cores out keeps the shares in step with the sockets.
     Some((0..ranks).map(|rank| cores[rank * cores.len() / ranks..][..each].concat()).collect())
 }
